@@ -10,13 +10,19 @@ use flate2::Compression;
 use flate2::read::DeflateEncoder;
 
 /// Each PTX module's name, source and extra flags. A process loads only those that it uses.
-const MODULES: [(&str, &str, &[&str]); 7] = [
+const MODULES: [(&str, &str, &[&str]); 13] = [
     ("hopper", "hopper.cu", &[]),
     ("portable_f32", "portable.cu", &["-DPRECISION=F32", "-DSMALL_TILES_ONLY"]),
     ("portable_tf32", "portable.cu", &["-DPRECISION=Tf32"]),
     ("portable_bf16", "portable.cu", &["-DPRECISION=Bf16"]),
+    ("portable_f16", "portable.cu", &["-DPRECISION=F16"]),
+    ("convolution_f32", "convolution.cu", &["-DPRECISION=F32"]),
+    ("convolution_tf32", "convolution.cu", &["-DPRECISION=Tf32"]),
+    ("convolution_bf16", "convolution.cu", &["-DPRECISION=Bf16"]),
+    ("convolution_f16", "convolution.cu", &["-DPRECISION=F16"]),
     ("per_example", "per_example.cu", &[]),
     ("weights", "weights.cu", &[]),
+    ("units", "units.cu", &[]),
     ("batch", "batch.cu", &[]),
 ];
 

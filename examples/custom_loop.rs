@@ -3,7 +3,7 @@
 use sparse_vd::data::{Features, Targets};
 use sparse_vd::ops::Gather;
 use sparse_vd::optim::{RateSchedule, WarmUp};
-use sparse_vd::{DType, Dataset, Device, Draw, Estimator, Loss, Optimizer, Rates, Result, Rule};
+use sparse_vd::{DType, Dataset, Device, Draw, Estimator, Optimizer, Rates, Result, Rule};
 use sparse_vd::{Sequential, Split, Tape};
 
 const BATCH: usize = 100;
@@ -31,17 +31,13 @@ fn main() -> Result<()> {
     let mut model = Sequential::mlp(&device, &[64, 100, 10], 0)?;
     model.set_preprocessing(preprocessing)?;
     let mut tape = Tape::new(&model, Estimator::Lrt, BATCH)?;
-    let mut optimizer = Optimizer::new(model.layers(), Rule::ADAM)?;
+    let mut optimizer = Optimizer::new(&model, Rule::ADAM)?;
     let mut scores = device.zeros(DType::F32, [examples, 2])?;
     for (step, first) in (0..STEPS).zip((0..examples).step_by(BATCH).cycle()) {
         let rows = first..first + BATCH;
         let x = inputs.view().rows(rows.clone());
         tape.sample(&mut model, x, Draw { index: step as u32, ..Draw::default() })?;
-        tape.score(
-            Loss::CrossEntropy,
-            labels.view().rows(rows.clone()),
-            scores.view_mut().rows(rows),
-        )?;
+        tape.score(&model, labels.view().rows(rows.clone()), scores.view_mut().rows(rows))?;
 
         let learning_rate = 4e-3 * RateSchedule::Linear.factor(step, STEPS);
         let kl_weight = WarmUp::default().beta(step, STEPS) / examples as f64;

@@ -7,13 +7,6 @@
 
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
 
-template <class Visit>
-DEVICE void for_each_octet(const Matrix& m, Visit visit) {
-  for_each_element(m.rows, (m.cols + 31) / 32 * 4, [&](uint32_t row, uint32_t octet) {
-    visit(row, octet / 4 * 32 + octet % 4 * 2);
-  });
-}
-
 KERNEL fill_noise(const NoiseParams p) {
   for_each_octet(p.out, [&](uint32_t row, uint32_t col) {
     const uint32_t place = p.noise.row_offset + row;
@@ -81,15 +74,35 @@ KERNEL cross_entropy(const ScoreParams p) {
   });
 }
 
-KERNEL squared_error(const ScoreParams p) {
+// `term(output, target, row, col)` returns one output's loss, error and gradient.
+template <class Term>
+DEVICE void score_each(const ScoreParams& p, Term term) {
   score_rows(p, [&](uint32_t row, uint32_t lane) {
-    float sum = 0.0f;
+    float loss = 0.0f, error = 0.0f;
     for (uint32_t j = lane; j < p.outputs.cols; j += 32) {
-      const float residual = at(p.outputs, row, j) - at(p.targets, row, j);
-      sum = fmaf(residual, residual, sum);
-      if (present(p.gradient)) store(p.gradient, row, j, p.factor * residual);
+      const float3 own = term(at(p.outputs, row, j), at(p.targets, row, j), row, j);
+      loss += own.x, error += own.y;
+      if (present(p.gradient)) store(p.gradient, row, j, p.factor * own.z);
     }
-    sum = sum_lanes(sum);
-    return make_float2(0.5f * sum, sum);
+    return make_float2(sum_lanes(loss), sum_lanes(error));
+  });
+}
+
+KERNEL squared_error(const ScoreParams p) {
+  score_each(p, [&](float y, float target, uint32_t row, uint32_t col) {
+    constexpr float kLogTwoPi = 1.8378771f;
+    const float residual = y - target, square = residual * residual;
+    if (!present(p.log_variance)) return make_float3(0.5f * square, square, residual);
+    const float log_variance = at(p.log_variance, 0, col), precision = expf(-log_variance);
+    if (present(p.shares)) at(p.shares, row, col) = 0.5f * p.factor * (1.0f - square * precision);
+    return make_float3(0.5f * (square * precision + log_variance + kLogTwoPi), square, residual * precision);
+  });
+}
+
+KERNEL bernoulli(const ScoreParams p) {
+  score_each(p, [&](float logit, float target, uint32_t, uint32_t) {
+    const float small = expf(-fabsf(logit)), wrong = (logit > 0.0f) != (target > 0.5f);
+    return make_float3(fmaxf(logit, 0.0f) - logit * target + log1pf(small), wrong / p.outputs.cols,
+                       (logit < 0.0f ? small : 1.0f) / (1.0f + small) - target);
   });
 }

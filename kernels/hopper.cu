@@ -205,10 +205,10 @@ struct Hopper {
   }
 };
 
-#define PRODUCT(name, Op)                                                              \
+#define PRODUCT(name, Op, E)                                                              \
   extern "C" __global__ __launch_bounds__(3 * kGroupThreads, 1) void name##_hopper(    \
-      const Op::Params p, const Schedule s, const __grid_constant__ TensorMaps maps) { \
-    Hopper<Op>::run(p, s, maps);                                                       \
+      const Op<E, Linear>::Params p, const Schedule s, const __grid_constant__ TensorMaps maps) { \
+    Hopper<Op<E, Linear>>::run(p, s, maps);                                                       \
   }
 
 PRODUCTS(PRODUCT)

@@ -22,11 +22,24 @@ using Plain = Estimator<Second::kNone, Second::kNone, Second::kNone>;
 using Lrt = Estimator<Second::kSquare, Second::kOther, Second::kProduct>;
 using Flipout = Estimator<Second::kProduct, Second::kOther, Second::kProduct>;
 
-template <class E>
+// The parameters of a layer's products. convolution.cu has the other kind.
+struct Linear {
+  using ForwardParams = ::ForwardParams;
+  using InputParams = BackwardInputParams;
+  using WeightParams = BackwardWeightParams;
+
+  template <class Params>
+  static DEVICE const Params& of_group(const Params& p, uint32_t) {
+    return p;
+  }
+};
+
+template <class E, class S>
 struct Forward {
-  using Params = ForwardParams;
-  using Left = Side<Rows::kAlongDepth, E::kInput>;
-  using Right = Side<Rows::kAlongDepth, E::kWeights>;
+  using Shapes = S;
+  using Params = typename S::ForwardParams;
+  using Left = Side<Rows::kAlongDepth, E::kInput, decltype(Params::x)>;
+  using Right = Side<Rows::kAlongDepth, E::kWeights, decltype(Params::w)>;
   static constexpr bool kTotals = false;
 
   static DEVICE Left left(const Params& p) { return {p.x, p.input_signs}; }
@@ -39,7 +52,7 @@ struct Forward {
           // The bias is added last, so that its load overlaps the noise.
           const Octet bias = present(p.bias) ? Octet::read<true>(p.bias, 0, col) : Octet{};
           if constexpr (E::kInput == Second::kSquare) {
-            const Draw sample = draw(second, normals(p.noise, p.noise.row_offset + row, 0, col));
+            const Draw sample = draw(second, normals(p.noise, p.noise.row_offset + row, p.group, col));
             y = y + sample.noise;
             if (present(p.r)) sample.r.write(p.r, row, col);
           } else if constexpr (E::kInput == Second::kProduct) {
@@ -53,11 +66,12 @@ struct Forward {
 };
 
 // LRT and Flipout differ only in the second product's factor: 2x, or the input's signs.
-template <class E>
+template <class E, class S>
 struct BackwardInput {
-  using Params = BackwardInputParams;
-  using Left = Side<Rows::kAlongDepth, E::kGradient>;
-  using Right = Side<Rows::kAcrossDepth, E::kWeights>;
+  using Shapes = S;
+  using Params = typename S::InputParams;
+  using Left = Side<Rows::kAlongDepth, E::kGradient, decltype(Params::g)>;
+  using Right = Side<Rows::kAcrossDepth, E::kWeights, decltype(Params::w)>;
   static constexpr bool kTotals = false;
 
   static DEVICE Left left(const Params& p) { return {p.g, p.r}; }
@@ -78,11 +92,12 @@ struct BackwardInput {
   }
 };
 
-template <class E>
+template <class E, class S>
 struct BackwardWeight {
-  using Params = BackwardWeightParams;
-  using Left = Side<Rows::kAcrossDepth, E::kGradient>;
-  using Right = Side<Rows::kAcrossDepth, E::kInput>;
+  using Shapes = S;
+  using Params = typename S::WeightParams;
+  using Left = Side<Rows::kAcrossDepth, E::kGradient, decltype(Params::g)>;
+  using Right = Side<Rows::kAcrossDepth, E::kInput, decltype(Params::x)>;
   static constexpr bool kTotals = true;
 
   static DEVICE Left left(const Params& p) { return {p.g, p.r}; }
@@ -91,22 +106,22 @@ struct BackwardWeight {
   template <class Sums>
   static DEVICE void epilogue(const Params& p, const Sums& sums) {
     sums.for_each_total(p.g.cols, [&](uint32_t row, float db) { finish_bias(p, row, db); });
-    sums.template for_each_octet<true>(p.g.cols, p.x.cols,
+    sums.template for_each_octet<true>(p.g.cols, columns(p.x),
                                        [&](uint32_t row, uint32_t col, const Octet& dw, Octet ds) {
                                          if constexpr (E::kInput != Second::kSquare)
-                                           ds = ds * Octet::read(p.weight_r, row, col);
+                                           ds = present(p.weight_r) ? ds * Octet::read(p.weight_r, row, col) : Octet{};
                                          finish_weights(p, row, col, dw, ds);
                                        });
   }
 };
 
-// Calls `EACH(name, Op)` for every product.
+// Calls `EACH(name, Op, E)` for every product and estimator.
 #define PRODUCTS(EACH)                               \
-  EACH(forward, Forward<Lrt>)                        \
-  EACH(forward_plain, Forward<Plain>)                \
-  EACH(forward_flipout, Forward<Flipout>)            \
-  EACH(backward_input, BackwardInput<Lrt>)           \
-  EACH(backward_input_plain, BackwardInput<Plain>)   \
-  EACH(backward_weight, BackwardWeight<Lrt>)         \
-  EACH(backward_weight_plain, BackwardWeight<Plain>) \
-  EACH(backward_weight_flipout, BackwardWeight<Flipout>)
+  EACH(forward, Forward, Lrt)                        \
+  EACH(forward_plain, Forward, Plain)                \
+  EACH(forward_flipout, Forward, Flipout)            \
+  EACH(backward_input, BackwardInput, Lrt)           \
+  EACH(backward_input_plain, BackwardInput, Plain)   \
+  EACH(backward_weight, BackwardWeight, Lrt)         \
+  EACH(backward_weight_plain, BackwardWeight, Plain) \
+  EACH(backward_weight_flipout, BackwardWeight, Flipout)

@@ -11,13 +11,20 @@ DEVICE T& at(const Matrix& m, uint32_t row, uint32_t col) {
   return reinterpret_cast<T*>(m.data + row * m.pitch)[col];
 }
 
-DEVICE float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
-DEVICE float high_bf16(uint32_t pair) { return __uint_as_float(pair & 0xffff0000u); }
+// Two values of a 16-bit type.
+DEVICE float2 unpack(DType dtype, uint32_t pair) {
+  if (dtype == kF16) return make_float2(ptx::widen_f16(pair), ptx::widen_f16(pair >> 16));
+  return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u));
+}
 
-// One element of an f32 or bf16 matrix.
+DEVICE uint32_t pack(DType dtype, float low, float high) {
+  return dtype == kF16 ? ptx::pack_f16(low, high) : ptx::pack_bf16(low, high);
+}
+
+// One element of a matrix of any float type.
 template <bool kOnlyF32 = false>
 DEVICE float load(const Matrix& m, uint32_t row, uint32_t col) {
-  return kOnlyF32 || m.dtype == kF32 ? at(m, row, col) : low_bf16(at<uint16_t>(m, row, col));
+  return kOnlyF32 || m.dtype == kF32 ? at(m, row, col) : unpack(m.dtype, at<uint16_t>(m, row, col)).x;
 }
 
 template <bool kOnlyF32 = false>
@@ -25,7 +32,7 @@ DEVICE void store(const Matrix& m, uint32_t row, uint32_t col, float value) {
   if (kOnlyF32 || m.dtype == kF32) {
     at(m, row, col) = value;
   } else {
-    at<uint16_t>(m, row, col) = ptx::pack_bf16(value, 0.0f);
+    at<uint16_t>(m, row, col) = pack(m.dtype, value, 0.0f);
   }
 }
 
@@ -58,7 +65,7 @@ struct Octet {
     return m.aligned && column(col, 7) < m.cols;
   }
 
-  // Columns past the edge read as zero. `kOnlyF32` leaves out the code for bf16.
+  // Columns past the edge read as zero. `kOnlyF32` leaves out the code for 16-bit types.
   template <bool kOnlyF32 = false>
   static DEVICE Octet read(const Matrix& m, uint32_t row, uint32_t col) {
     Octet octet;
@@ -71,8 +78,8 @@ struct Octet {
     } else if (is_whole(m, col)) {
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
-        const uint32_t pair = at<uint32_t>(m, row, col / 2 + i * 2);
-        octet.values[i] = low_bf16(pair), octet.values[i + 1] = high_bf16(pair);
+        const float2 pair = unpack(m.dtype, at<uint32_t>(m, row, col / 2 + i * 2));
+        octet.values[i] = pair.x, octet.values[i + 1] = pair.y;
       }
     } else {
 #pragma unroll
@@ -94,7 +101,7 @@ struct Octet {
     } else if (is_whole(m, col)) {
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
-        at<uint32_t>(m, row, col / 2 + i * 2) = ptx::pack_bf16(values[i], values[i + 1]);
+        at<uint32_t>(m, row, col / 2 + i * 2) = pack(m.dtype, values[i], values[i + 1]);
       }
     } else {
 #pragma unroll
@@ -103,6 +110,10 @@ struct Octet {
       }
     }
   }
+
+  // Both are in images.cuh.
+  static DEVICE Octet read(const Planes& m, uint32_t row, uint32_t col);
+  DEVICE void write(const Planes& m, uint32_t row, uint32_t col) const;
 };
 
 // The threads of a block in every kernel but the products.
@@ -123,6 +134,13 @@ DEVICE void for_each_element(uint32_t rows, uint32_t cols, Visit visit) {
     row += row_step, col += col_step;
     if (col >= cols) col -= cols, ++row;
   }
+}
+
+template <class Visit>
+DEVICE void for_each_octet(const Matrix& m, Visit visit) {
+  for_each_element(m.rows, (m.cols + 31) / 32 * 4, [&](uint32_t row, uint32_t octet) {
+    visit(row, octet / 4 * 32 + octet % 4 * 2);
+  });
 }
 
 // Combines the values of lanes `kStride` apart within groups of `kLanes`, in a fixed order, and

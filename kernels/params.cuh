@@ -4,9 +4,11 @@
 
 #include <stdint.h>
 
-enum DType : uint32_t { kF32 = 0, kBf16 = 1, kU8 = 2 };
+enum DType : uint32_t { kF32 = 0, kBf16 = 1, kU8 = 2, kF16 = 5 };
 enum Activation : uint32_t { kIdentity = 0, kRelu = 1, kTanh = 2 };
 enum Distribution : uint32_t { kNormal = 0, kSign = 1 };
+enum Variance : uint32_t { kFree = 0, kSoftplus = 1, kTied = 2 };
+enum Prior : uint32_t { kLogUniform = 0, kCubic = 1, kBound = 2, kGaussian = 3 };
 
 // A row-major matrix. An absent one has no rows.
 struct Matrix {
@@ -18,7 +20,40 @@ struct Matrix {
   uint32_t aligned;  // whether every row starts on a multiple of 16 bytes
 };
 
+// Divides numbers below 2^31 by `value`, with a multiplication and a shift.
+struct Divisor {
+  uint32_t value, multiplier, shift;
+};
+
+// One group of a batch of images, as a matrix with a row for each position of each image and a
+// column for each channel.
+struct Planes {
+  char* data;
+  uint64_t pitch, group_pitch;  // in bytes, from one image and from one group to the next
+  uint32_t rows, cols;
+  DType dtype;
+  uint32_t channel_pitch, pixel_pitch;  // in elements
+  Divisor positions;
+};
+
+// A tap at a position lies on pixel (position * stride + tap * dilation - padding) / every, if that
+// is whole and below `size`.
+struct Axis {
+  int32_t stride, dilation, padding;
+  Divisor every;
+  uint32_t size;
+};
+
+// The same with a column for each tap of each channel: the unfolded images, which are never stored.
+struct Patches {
+  Planes planes;
+  Divisor width, taps, tap_width;
+  Axis y, x;
+  uint32_t padding;
+};
+
 struct Noise {
+  const uint64_t* salt;  // if not null, it is XORed into the key
   uint32_t key[2];
   uint32_t draw;
   uint32_t row_offset;
@@ -63,7 +98,7 @@ struct ForwardParams {
   Matrix x, w, s, input_signs, bias, y, r;
   Noise noise;
   Activation activation;
-  uint32_t padding;
+  uint32_t group;
 };
 
 struct BackwardInputParams {
@@ -79,13 +114,40 @@ struct BackwardWeightParams {
   Noise noise;
   PosteriorStep update;
   Parameter bias;
+  uint32_t accumulate, padding;
+};
+
+// The same three for a convolution. The matrices are the first group's.
+struct ConvolutionForwardParams {
+  Patches x, input_signs;
+  Matrix w, s, bias;
+  Planes y, r;
+  Noise noise;
+  Activation activation;
+  uint32_t group;
+};
+
+struct ConvolutionInputParams {
+  Patches g, r;
+  Planes w, s, x, input_signs, dx;
+  Activation input_activation;
+  uint32_t padding;
+};
+
+struct ConvolutionWeightParams {
+  Planes g, r;
+  Patches x, input_signs;
+  Matrix weight_r, dw, ds, db;
+  uint32_t accumulate, padding;
 };
 
 // `first` and `second` are w and s, or their gradients.
 struct PosteriorParams {
-  Matrix theta, log_sigma2, first, second;
-  float cutoff;
-  float kl_weight;
+  Matrix theta, spread, first, second;
+  Variance variance;
+  Prior prior;
+  float prior_scale, cutoff, factor;
+  uint32_t accumulate;
 };
 
 struct KlParams {
@@ -97,10 +159,11 @@ struct UpdateParams {
   Parameter parameter;
   Matrix gradient;
   Coefficients step;
+  float weight_decay, ceiling;
 };
 
 struct UpdatePosteriorParams {
-  Matrix dw, ds;
+  Matrix d_theta, d_log_sigma2;
   PosteriorStep update;
 };
 
@@ -121,7 +184,28 @@ struct GatherParams {
 };
 
 struct ScoreParams {
-  Matrix outputs, targets, scores, gradient;
+  Matrix outputs, targets, scores, gradient, log_variance, shares;
   float factor;
   uint32_t padding;
+};
+
+// `out` is `values` times the mask. A binary mask has `scale` where its uniform reaches `dropped`.
+// A Gaussian one has the deviation `scale`, unless `log_alpha` is present.
+struct DropoutParams {
+  Matrix values, out, x, log_alpha, shares;
+  Noise noise;
+  uint32_t binary, dropped;
+  float scale;
+  Activation input_activation;
+};
+
+// `out` is y, or dx if `g` is present.
+struct PoolParams {
+  Matrix x, g, out;
+  Axis y_axis, x_axis;
+  uint32_t kernel_size[2], output[2];
+};
+
+struct SumParams {
+  Matrix values, factors, out;
 };

@@ -4,7 +4,10 @@
 
 #include "matrix.cuh"
 
-DEVICE uint4 philox(uint4 counter, uint32_t key0, uint32_t key1) {
+DEVICE uint4 philox(const Noise& noise, uint32_t call, uint32_t row, uint32_t example) {
+  const uint64_t salt = noise.salt ? __ldg(noise.salt) : 0;
+  uint32_t key0 = noise.key[0] ^ uint32_t(salt), key1 = noise.key[1] ^ uint32_t(salt >> 32);
+  uint4 counter = make_uint4(call, row, example, noise.draw);
 #pragma unroll
   for (int round = 0; round < 10; ++round) {
     const uint64_t a = uint64_t{0xD2511F53u} * counter.x, b = uint64_t{0xCD9E8D57u} * counter.z;
@@ -23,11 +26,14 @@ DEVICE float minus_log(float u) {
   return d < 0.03f ? d * fmaf(d, fmaf(d, fmaf(d, 0.25f, 1.0f / 3), 0.5f), 1.0f) : -__logf(u);
 }
 
-// The noise of the octet that starts at `col`, which is 0, 2, 4 or 6 past a multiple of 32.
+// The words of the octet that starts at `col`, which is 0, 2, 4 or 6 past a multiple of 32.
 // The caller adds `row_offset` to whichever of `row` and `example` counts the batch.
+DEVICE uint4 octet_words(const Noise& noise, uint32_t row, uint32_t example, uint32_t col) {
+  return philox(noise, col / 32 * 4 + col % 8 / 2, row, example);
+}
+
 DEVICE Octet normals(const Noise& noise, uint32_t row, uint32_t example, uint32_t col) {
-  const uint4 counter = make_uint4(col / 32 * 4 + col % 8 / 2, row, example, noise.draw);
-  const uint4 output = philox(counter, noise.key[0], noise.key[1]);
+  const uint4 output = octet_words(noise, row, example, col);
   const uint32_t words[4] = {output.x, output.y, output.z, output.w};
   Octet xi;
 #pragma unroll
@@ -43,7 +49,7 @@ DEVICE Octet normals(const Noise& noise, uint32_t row, uint32_t example, uint32_
 }
 
 DEVICE Octet signs(const Noise& noise, uint32_t row, uint32_t col) {
-  const uint4 words = philox(make_uint4(col / 128, row, 0, noise.draw), noise.key[0], noise.key[1]);
+  const uint4 words = philox(noise, col / 128, row, 0);
   const uint32_t word = col & 64 ? (col & 32 ? words.w : words.z) : (col & 32 ? words.y : words.x);
   Octet octet;
 #pragma unroll

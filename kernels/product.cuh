@@ -11,7 +11,7 @@ enum class Second {
   kProduct,  // it is the first times another matrix
 };
 
-template <Rows kRowsOfSide, Second kSecondOfSide>
+template <Rows kRowsOfSide, Second kSecondOfSide, class M>
 struct Side {
   static constexpr Rows kRows = kRowsOfSide;
   static constexpr Second kSecond = kSecondOfSide;
@@ -19,8 +19,8 @@ struct Side {
   static constexpr int kTiles = kSecond == Second::kOther || kSecond == Second::kProduct ? 2 : 1;
   static constexpr bool kComputed = kSecond == Second::kSquare || kSecond == Second::kProduct;
 
-  const Matrix& first;
-  const Matrix& other;
+  const M& first;
+  const M& other;
 
   // Loads a fragment for each product from consecutive tiles, and returns the first as stored.
   template <class Precision, class Tile>
@@ -32,7 +32,9 @@ struct Side {
       Raw second = kTiles == 2 ? Tile::fragment(tiles + tile_bytes, first, part) : raw;
       if constexpr (kComputed) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) second.r[i] = Precision::multiply(raw.r[i], second.r[i]);
+        for (int i = 0; i < 4; ++i) {
+second.r[i] = kTiles == 2 ? Precision::multiply(raw.r[i], second.r[i]) : Precision::square(raw.r[i]);
+}
       }
       fragments[1] = Precision::convert(second);
     }
@@ -43,17 +45,18 @@ struct Side {
 // The ring of stages holds this many tiles; src/cuda/plan.rs sizes shared memory by it.
 constexpr int kRingTiles = 12;
 
-// One output tile, over one part of the depth.
+// One output tile of one group's product, over one part of the depth.
 struct Work {
-  uint32_t tile, split, row0, col0;
+  uint32_t tile, split, group, row0, col0;
   int first_step, end_step;
 
-  // Tiles walk down groups of 8 rows, so that those running together share operands in L2.
+  // Tiles walk down bands of 8 rows, so that those running together share operands in L2.
   DEVICE Work(const Schedule& s, uint32_t index, uint32_t extent)
-      : tile(index / s.splits), split(index % s.splits) {
-    const uint32_t group = tile / (8 * s.tile_cols), within = tile % (8 * s.tile_cols);
-    const uint32_t height = min(s.tile_rows - 8 * group, 8u);
-    row0 = (8 * group + within % height) * extent;
+      : tile(index / s.splits), split(index % s.splits), group(tile / (s.tile_rows * s.tile_cols)) {
+    const uint32_t own = tile - group * s.tile_rows * s.tile_cols;
+    const uint32_t band = own / (8 * s.tile_cols), within = own % (8 * s.tile_cols);
+    const uint32_t height = min(s.tile_rows - 8 * band, 8u);
+    row0 = (8 * band + within % height) * extent;
     col0 = within / height * extent;
     first_step = split * s.steps_per_split;
     end_step = min(first_step + s.steps_per_split, s.steps);

@@ -5,6 +5,7 @@
 // For rows of 128 bytes of bf16, that is the permutation of TMA's 128-byte swizzle.
 #pragma once
 
+#include "images.cuh"
 #include "precision.cuh"
 
 constexpr int kPortableDepthBytes = 64, kHopperDepthBytes = 128;
@@ -55,6 +56,28 @@ struct Tile {
       const bool inside = row0 + row < m.rows && col0 + col < m.cols;
       const Element value = inside ? at<Element>(m, row0 + row, col0 + col) : Element{0};
       ptx::store_shared(tile + offset(row, col * kSize / 16) + col * kSize % 16, value);
+    }
+  }
+
+  // The same for images. A thread gathers whole chunks of one row, and its neighbours take the next
+  // rows.
+  template <int kThreads, class Images>
+  static DEVICE void copy(uint32_t tile, const Images& m, uint32_t first, uint32_t depth) {
+    constexpr int kTileRows = kBytes / kRowBytes, kPerWord = 4 / kSize;
+    static_assert(kThreads % kTileRows == 0);
+    const uint32_t row = threadIdx.x % kTileRows;
+    const ImageRow<Images> from(m, (kAlong ? first : depth) + row);
+#pragma unroll 1
+    for (uint32_t chunk = threadIdx.x / kTileRows; chunk < kRowChunks; chunk += kThreads / kTileRows) {
+      uint32_t words[4] = {};
+#pragma unroll
+      for (int i = 0; i < 4 * kPerWord; ++i) {
+        uint32_t index;
+        const bool found = from.find((kAlong ? depth : first) + chunk * 4 * kPerWord + i, index);
+        const uint32_t bits = found ? from.template element<Element>(index) : 0;
+        words[i / kPerWord] |= bits << i % kPerWord * 16;
+      }
+      ptx::store_shared(tile + offset(row, chunk), words);
     }
   }
 

@@ -3,34 +3,37 @@
 // Blocks have 256 threads, and a thread takes every element a whole grid apart. Sums run in an
 // order that the shape alone decides, with no atomics.
 
-#include "weights.cuh"
+#include "families.cuh"
 
 template <class Visit>
 DEVICE void for_each_weight(const PosteriorParams& p, Visit visit) {
   for_each_element(p.theta.rows, p.theta.cols, [&](uint32_t row, uint32_t col) {
-    visit(Weight(at(p.theta, row, col), at(p.log_sigma2, row, col)), row, col);
+    visit(AnyWeight(p, row, col), row, col);
   });
 }
 
-// Replaces the pair (`first`, `second`) at one position by a function of it.
-template <class Change>
-DEVICE void change_pair(const PosteriorParams& p, uint32_t row, uint32_t col, Change change) {
-  const float2 pair = change(make_float2(at(p.first, row, col), at(p.second, row, col)));
-  at(p.first, row, col) = pair.x;
-  at(p.second, row, col) = pair.y;
-}
-
 KERNEL prepare(const PosteriorParams p) {
-  for_each_weight(p, [&](const Weight& weight, uint32_t row, uint32_t col) {
-    const float2 operands = weight.operands(p.cutoff);
+  for_each_weight(p, [&](const AnyWeight& weight, uint32_t row, uint32_t col) {
+    const float2 operands = weight.operands();
     store(p.first, row, col, operands.x);
     store(p.second, row, col, operands.y);
   });
 }
 
 KERNEL prepare_backward(const PosteriorParams p) {
-  for_each_weight(p, [&](const Weight& weight, uint32_t row, uint32_t col) {
-    change_pair(p, row, col, [&](float2 raw) { return weight.chain(p.cutoff, raw.x, raw.y); });
+  for_each_weight(p, [&](const AnyWeight& weight, uint32_t row, uint32_t col) {
+    const float2 gradients = weight.chain(at(p.first, row, col), at(p.second, row, col));
+    at(p.first, row, col) = gradients.x;
+    at(p.second, row, col) = gradients.y;
+  });
+}
+
+KERNEL kl_backward(const PosteriorParams p) {
+  for_each_weight(p, [&](const AnyWeight& weight, uint32_t row, uint32_t col) {
+    const float2 gradients = weight.kl_gradients();
+    const auto keep = [&](float& to, float value) { to = p.accumulate ? to + value : value; };
+    if (present(p.first)) keep(at(p.first, row, col), gradients.x);
+    keep(at(p.second, row, col), gradients.y);
   });
 }
 
@@ -53,13 +56,11 @@ KERNEL kl_parts(const KlParams params) {
   const PosteriorParams& p = params.posterior;
   double kl = 0.0;
   uint64_t kept = 0;
-  for_each_weight(p, [&](const Weight& weight, uint32_t row, uint32_t col) {
+  for_each_weight(p, [&](const AnyWeight& weight, uint32_t, uint32_t) {
     kl += weight.kl();
-    kept += !weight.pruned(p.cutoff);
-    if (!present(p.first)) return;
-    change_pair(p, row, col, [&](float2 to) { return weight.add_kl_gradients(p.kl_weight, to); });
+    kept += !weight.free.pruned(p.cutoff);
   });
-  write_block_sums(kl, double(kept), params.parts, blockIdx.x);
+  write_block_sums(kl * p.factor, double(kept), params.parts, blockIdx.x);
 }
 
 // The second stage, in one block.
@@ -73,12 +74,16 @@ KERNEL kl_totals(const KlParams p) {
 
 KERNEL update(const UpdateParams p) {
   for_each_element(p.parameter.value.rows, p.parameter.value.cols, [&](uint32_t row, uint32_t col) {
-    step_element(p.step, p.parameter, row, col, at(p.gradient, row, col));
+    State<Single> state(p.parameter, row, col);
+    float& value = state.value.values[0];
+    state.step(p.step, p.parameter, 0, fmaf(p.weight_decay, value, at(p.gradient, row, col)));
+    if (value > p.ceiling) value = p.ceiling;
+    state.write(p.parameter, row, col);
   });
 }
 
 KERNEL update_posterior(const UpdatePosteriorParams p) {
-  for_each_element(p.dw.rows, p.dw.cols, [&](uint32_t row, uint32_t col) {
-    step_posterior(p.update, row, col, Single{at(p.dw, row, col)}, Single{at(p.ds, row, col)});
+  for_each_element(p.d_theta.rows, p.d_theta.cols, [&](uint32_t row, uint32_t col) {
+    step_posterior<false>(p.update, row, col, Single{at(p.d_theta, row, col)}, Single{at(p.d_log_sigma2, row, col)});
   });
 }

@@ -4,6 +4,8 @@
 // odds = exp(2 k3 log z - k2). In this form it needs no epsilon and no clip on log alpha.
 #pragma once
 
+#include <type_traits>
+
 #include "matrix.cuh"
 
 constexpr float kK1 = 0.63576f, kK2 = 1.87320f, kK3 = 1.48695f;
@@ -114,8 +116,9 @@ DEVICE void step_element(const Coefficients& c, const Parameter& p, uint32_t row
   state.write(p, row, col);
 }
 
-// The chain rule, the KL's gradients, the optimiser and the next operands.
-template <class Values>
+// The KL's gradients, the optimiser and the next operands. With `kChain` the gradients are those of
+// the operands, and else those of the parameters.
+template <bool kChain, class Values>
 DEVICE void step_posterior(const PosteriorStep& p, uint32_t row, uint32_t col, const Values& dw,
                            const Values& ds) {
   State<Values> theta(p.theta, row, col), log_sigma2(p.log_sigma2, row, col);
@@ -124,7 +127,7 @@ DEVICE void step_posterior(const PosteriorStep& p, uint32_t row, uint32_t col, c
   for (int i = 0; i < int(sizeof(Values) / sizeof(float)); ++i) {
     const Weight before(theta.value.values[i], log_sigma2.value.values[i]);
     const float2 gradients =
-        before.add_kl_gradients(p.kl_weight, before.chain(p.cutoff, dw.values[i], ds.values[i]));
+        before.add_kl_gradients(p.kl_weight, kChain ? before.chain(p.cutoff, dw.values[i], ds.values[i]) : make_float2(dw.values[i], ds.values[i]));
     theta.step(p.step, p.theta, i, gradients.x);
     log_sigma2.step(p.step, p.log_sigma2, i, gradients.y);
     const float2 operands =
@@ -133,19 +136,28 @@ DEVICE void step_posterior(const PosteriorStep& p, uint32_t row, uint32_t col, c
   }
   theta.write(p.theta, row, col);
   log_sigma2.write(p.log_sigma2, row, col);
+  if (!present(p.w)) return;
   w.write(p.w, row, col);
   s.write(p.s, row, col);
 }
 
 // The end of a weight gradient: it is stored, or else used at once.
-DEVICE void finish_weights(const BackwardWeightParams& p, uint32_t row, uint32_t col,
-                           const Octet& dw, const Octet& ds) {
-  if (!present(p.dw)) return step_posterior(p.update, row, col, dw, ds);
-  dw.write<true>(p.dw, row, col);
-  ds.write<true>(p.ds, row, col);
+template <class Params>
+DEVICE void finish_weights(const Params& p, uint32_t row, uint32_t col, const Octet& dw, const Octet& ds) {
+  if constexpr (std::is_same_v<Params, BackwardWeightParams>) {
+    if (!present(p.dw)) return step_posterior<true>(p.update, row, col, dw, ds);
+  }
+  const auto keep = [&](const Octet& values, const Matrix& m) {
+    (p.accumulate ? values + Octet::read<true>(m, row, col) : values).template write<true>(m, row, col);
+  };
+  keep(dw, p.dw);
+  if (present(p.ds)) keep(ds, p.ds);
 }
 
-DEVICE void finish_bias(const BackwardWeightParams& p, uint32_t output, float db) {
-  if (present(p.db)) at(p.db, 0, output) = db;
-  if (present(p.bias.value)) step_element(p.update.step, p.bias, 0, output, db);
+template <class Params>
+DEVICE void finish_bias(const Params& p, uint32_t output, float db) {
+  if (present(p.db)) at(p.db, 0, output) = p.accumulate ? at(p.db, 0, output) + db : db;
+  if constexpr (std::is_same_v<Params, BackwardWeightParams>) {
+    if (present(p.bias.value)) step_element(p.update.step, p.bias, 0, output, db);
+  }
 }

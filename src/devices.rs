@@ -1,7 +1,7 @@
 //! Opening a device: the one place that names the back ends.
 
 use crate::cpu::{Cpu, CpuOptions};
-use crate::cuda::{Cuda, CudaOptions, gpu_count};
+use crate::cuda::{BorrowedStream, Cuda, CudaKernels, CudaOptions, gpu_count};
 use crate::reference::Reference;
 use crate::{Device, Error, Result};
 
@@ -31,6 +31,22 @@ impl Device {
     /// As [`cuda`](Self::cuda), with a choice of kernels.
     pub fn cuda_with(ordinal: usize, options: CudaOptions) -> Result<Self> {
         Cuda::new(ordinal, options).map(Self::new)
+    }
+
+    /// A GPU device on a stream of the caller's, at precision f32.
+    ///
+    /// Its ops only launch kernels and clear a few counters. They never allocate, copy or wait, so
+    /// a graph can capture them. They leave the kernels' context current on the calling thread.
+    /// Make views of the caller's memory with [`View::from_layout`](crate::View::from_layout), at
+    /// this device's [`location`](Self::location).
+    ///
+    /// # Safety
+    /// The stream and both addresses must belong to the kernels' context. They, and the kernels,
+    /// must stay valid while the device or its tensors are used, and until all queued work and all
+    /// captured graphs have run. Work on other streams must not use the workspace meanwhile.
+    pub unsafe fn on_stream(kernels: &CudaKernels, stream: BorrowedStream) -> Self {
+        // SAFETY: the caller's promise.
+        Self::new(unsafe { kernels.on_stream(stream) })
     }
 
     /// The fast CPU back end, on every core.

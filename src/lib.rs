@@ -15,7 +15,7 @@
 //!
 //! There are three levels, each built on the next:
 //! - [`Trainer`] runs a whole fit.
-//! - [`Sequential`], [`Linear`], [`Tape`] and [`Optimizer`] are the parts of a loop of your own.
+//! - [`Sequential`], [`Layer`], [`Tape`] and [`Optimizer`] are the parts of a loop of your own.
 //! - [`ops`] holds the kernels' calls, on borrowed [`View`]s.
 
 pub mod bench;
@@ -35,10 +35,10 @@ pub mod tensor;
 pub mod train;
 
 pub use cpu::{CpuOptions, SimdLevel};
-pub use cuda::{CudaOptions, GpuPath, kernel_hash, kernel_ptx};
+pub use cuda::{BorrowedStream, CudaKernels, CudaOptions, GpuPath, kernel_hash, kernel_ptx};
 pub use data::{Dataset, Split};
 pub use error::{Error, Result, Version};
-pub use nn::{Draw, Estimator, Linear, Sequential, Tape};
+pub use nn::{Architecture, Draw, Estimator, Layer, Likelihood, Method, Sequential, Spec, Tape};
 pub use noise::{Noise, Purpose};
 pub use ops::{Activation, Device, Loss, Precision, Rule, Step, Threshold};
 pub use optim::{Optimizer, Rates};

@@ -6,6 +6,8 @@
 //! `(4a + b, row_offset + row, 0, draw)`. A sample of the weights for example `e` has counter
 //! `(4a + b, row, row_offset + e, draw)`.
 //!
+//! A binary mask uses the same words as uniforms: the high half for an even column, else the low.
+//!
 //! Signs take one bit each: column `128a + 32w + i` is -1 if bit `i` of word `w` is set, in the
 //! call with counter `(a, row_offset + row, 0, draw)`.
 
@@ -31,6 +33,10 @@ pub enum Purpose {
     InputSigns = 5,
     /// Flipout's signs on a layer's outputs.
     OutputSigns = 6,
+    /// Dropout's factors on a layer's inputs.
+    Mask = 7,
+    /// The noise in a sample of a layer's bias.
+    Bias = 8,
 }
 
 impl Purpose {

@@ -6,7 +6,7 @@ use common::{cpu, digits, epochs, trainer};
 use sparse_vd::bench::{Workload, gradient_variance};
 use sparse_vd::nn::Parameters;
 use sparse_vd::{
-    Activation, DType, Draw, Estimator, Linear, Loss, Result, Sequential, Tape, TrainConfig,
+    Activation, DType, Draw, Estimator, Layer, Result, Sequential, Spec, Tape, TrainConfig,
 };
 
 /// The mean of every gradient over many draws, and the variance of that mean.
@@ -14,12 +14,11 @@ fn mean_gradients(estimator: Estimator, log_sigma2: f32) -> Result<Vec<(f64, f64
     const DRAWS: u32 = 20_000;
     let device = cpu(1);
     let layer = |inputs, outputs, activation| {
-        let log_sigma2 = vec![log_sigma2; inputs * outputs];
-        Linear::new(
-            &device,
-            &Parameters { log_sigma2, ..Parameters::initial(inputs, outputs, 5)? },
-            activation,
-        )
+        let (spec, spread) = (
+            Spec { activation, ..Spec::linear(inputs, outputs) },
+            Some(vec![log_sigma2; inputs * outputs]),
+        );
+        Layer::new(&device, spec, &Parameters { spread, ..Parameters::initial(&spec, 5)? })
     };
     let mut model =
         Sequential::new(vec![layer(3, 4, Activation::Tanh)?, layer(4, 2, Activation::Identity)?])?;
@@ -30,12 +29,9 @@ fn mean_gradients(estimator: Estimator, log_sigma2: f32) -> Result<Vec<(f64, f64
         (Tape::new(&model, estimator, 3)?, vec![(0.0, 0.0); 2 * (12 + 8) + 4 + 2]);
     for index in 0..DRAWS {
         tape.sample(&mut model, x.view(), Draw { seed: estimator as u64, index, row_offset: 0 })?;
-        tape.score(Loss::CrossEntropy, labels.view(), scores.view_mut())?;
+        tape.score(&model, labels.view(), scores.view_mut())?;
         tape.backward(&model, x.view(), None)?;
-        let tensors = tape
-            .gradients()?
-            .iter()
-            .flat_map(|layer| [&layer.dw, &layer.ds, layer.db.as_ref().unwrap()]);
+        let tensors = tape.gradients()?.flat_map(Parameters::as_ref);
         for (sum, value) in
             sums.iter_mut().zip(tensors.flat_map(|tensor| tensor.to_vec::<f64>().unwrap()))
         {

@@ -7,20 +7,18 @@ use std::path::{Path, PathBuf};
 
 use common::{assert_error, cpu, digits, idx, parameters};
 use safetensors::SafeTensors;
-use sparse_vd::nn::{Parameters, Pruning};
-use sparse_vd::{Activation, Dataset, Device, Error, Linear, Sequential, Split, Threshold};
+use sparse_vd::nn::Pruning;
+use sparse_vd::{Activation, Dataset, Device, Error, Sequential, Spec, Split, Threshold};
 use tempfile::{TempDir, tempdir};
 
 fn saved_model() -> (TempDir, PathBuf, Sequential) {
-    let layer = |parameters, activation| Linear::new(&cpu(1), &parameters, activation).unwrap();
-    let initial = |inputs, outputs| Parameters::initial(inputs, outputs, 7).unwrap();
-    let mut model = Sequential::new(vec![
-        layer(initial(64, 2), Activation::Tanh),
-        layer(Parameters { bias: None, ..initial(2, 3) }, Activation::Identity),
-        layer(initial(3, 4), Activation::Relu),
-        layer(initial(4, 10), Activation::Identity),
-    ])
-    .unwrap();
+    let specs = [
+        Spec { activation: Activation::Tanh, ..Spec::linear(64, 2) },
+        Spec { bias: false, ..Spec::linear(2, 3) },
+        Spec { activation: Activation::Relu, ..Spec::linear(3, 4) },
+        Spec::linear(4, 10),
+    ];
+    let mut model = Sequential::initial(&cpu(1), &specs, 7).unwrap();
     model.set_preprocessing(digits().0.preprocessing()).unwrap();
     model.set_pruning(Pruning { threshold: Threshold::new(1.5).unwrap(), in_training: false });
     let folder = tempdir().unwrap();

@@ -41,7 +41,7 @@ fn forced(path: GpuPath, splits: usize) -> CudaOptions {
 needs_kernels! {
     fn every_kernel_passes_conformance() {
         let planned = Precision::ALL.map(|precision| (precision, CudaOptions::default()));
-        let paths = [(Precision::Tf32, forced(GpuPath::Large, 0)), (Precision::Bf16, forced(GpuPath::Large, 2))];
+        let paths = [(Precision::Tf32, forced(GpuPath::Large, 0)), (Precision::Bf16, forced(GpuPath::Large, 2)), (Precision::F16, forced(GpuPath::Large, 0))];
         let hopper = [1, 3].map(|splits| (Precision::Bf16, forced(GpuPath::Hopper, splits)));
         let failures_of = |(precision, options): (Precision, CudaOptions)| {
             let device = simulated_with(precision, options);
@@ -164,7 +164,7 @@ needs_kernels! {
             let (w, noise) = (w.view(), Noise::default());
             let forward = |x: View<'_>, noisy: bool, y: ViewMut<'_>| {
                 let sample = noisy.then_some(Sample::Lrt { s: w, noise, r: None });
-                device.forward(Forward { x, w, bias: None, sample, activation: Activation::Identity, y }).unwrap();
+                device.forward(Forward { convolution: None, x, w, bias: None, sample, activation: Activation::Identity, y }).unwrap();
             };
             device.fill_noise(FillNoise::normal(noise, near_x.view_mut())).unwrap();
             forward(near_x.view(), true, near_y.view_mut());

@@ -9,7 +9,8 @@ use sparse_vd::data::{Features, Targets};
 use sparse_vd::nn::Parameters;
 use sparse_vd::ops::*;
 use sparse_vd::{
-    CpuOptions, DType, Dataset, Draw, Error, Estimator, Linear, Noise, Optimizer, Rates, Result,
+    CpuOptions, DType, Dataset, Draw, Error, Estimator, Layer, Noise, Optimizer, Rates, Result,
+    Spec,
 };
 use sparse_vd::{Sequential, Tape, Tensor, Trainer, View};
 
@@ -29,8 +30,19 @@ fn parameter([value, first, second]: &mut [Tensor; 3]) -> Parameter<'_> {
 fn posterior_step(tensors: &mut [Tensor]) -> PosteriorStep<'_> {
     let ([theta, log_sigma2], [w, s]) = tensors.as_chunks_mut() else { unreachable!() };
     let (theta, log_sigma2) = (parameter(theta), parameter(log_sigma2));
-    let operands = Operands { w: w.view_mut(), s: s.view_mut() };
+    let operands = Some(Operands { w: w.view_mut(), s: s.view_mut() });
     PosteriorStep { theta, log_sigma2, kl_weight: 1.0, mask: None, step: STEP, operands }
+}
+
+const CONVOLUTION: Convolution =
+    Convolution { input: [2, 3, 3], out_channels: 4, window: Window::square(2, 1), groups: 2 };
+
+fn divergence<'a>(theta: &'a Tensor, log_sigma2: &'a Tensor) -> Divergence<'a> {
+    Divergence {
+        posterior: Posterior::free(theta.view(), log_sigma2.view()),
+        prior: Prior::LogUniform,
+        factor: 1.0,
+    }
 }
 
 fn split<const N: usize>(tensors: &mut [Tensor]) -> &mut [Tensor; N] {
@@ -41,6 +53,7 @@ fn split<const N: usize>(tensors: &mut [Tensor]) -> &mut [Tensor; N] {
 fn calls() -> Vec<(Vec<Operand>, Call)> {
     let [input, output, weights, bias] =
         [[2, 3], [2, 4], [4, 3], [1, 4]].map(|shape| (DType::F32, shape));
+    let [images, maps, kernels] = [[2, 18], [2, 16], [4, 4]].map(|shape| (DType::F32, shape));
     let (labels, features) = ((DType::U32, [2, 1]), (DType::F32, [1, 3]));
     vec![
         (vec![input, weights, weights, bias, output, output], |device, all| {
@@ -48,6 +61,7 @@ fn calls() -> Vec<(Vec<Operand>, Call)> {
             let sample =
                 Some(Sample::Lrt { s: s.view(), noise: Noise::default(), r: Some(r.view_mut()) });
             device.forward(Forward {
+                convolution: None,
                 x: x.view(),
                 w: w.view(),
                 bias: Some(bias.view()),
@@ -61,6 +75,7 @@ fn calls() -> Vec<(Vec<Operand>, Call)> {
             let [g, r, w, s, x] = [g, r, w, s, x].map(|tensor| tensor.view());
             let (sampled, input_activation) = (Sampled::Lrt { r }, Activation::Relu);
             device.backward_input(BackwardInput {
+                convolution: None,
                 g,
                 w,
                 s,
@@ -80,8 +95,9 @@ fn calls() -> Vec<(Vec<Operand>, Call)> {
                     flips: Flipout { delta, input_signs, output_signs },
                     weight_r,
                 };
-                let (dw, ds, db) = (dw.view_mut(), ds.view_mut(), Some(db.view_mut()));
+                let (dw, ds, db) = (dw.view_mut(), Some(ds.view_mut()), Some(db.view_mut()));
                 device.backward_weight(BackwardWeight {
+                    convolution: None,
                     g: g.view(),
                     x: x.view(),
                     s,
@@ -89,6 +105,7 @@ fn calls() -> Vec<(Vec<Operand>, Call)> {
                     dw,
                     ds,
                     db,
+                    accumulate: false,
                 })
             },
         ),
@@ -97,6 +114,7 @@ fn calls() -> Vec<(Vec<Operand>, Call)> {
             let sample =
                 Some(Sample::PerExample(PerExample { s: s.view(), noise: Noise::default() }));
             device.forward(Forward {
+                convolution: None,
                 x: x.view(),
                 w: w.view(),
                 bias: None,
@@ -118,7 +136,7 @@ fn calls() -> Vec<(Vec<Operand>, Call)> {
         }),
         (vec![weights; 4], |device, all| {
             let [theta, log_sigma2, w, s] = split(all);
-            let posterior = Posterior { theta: theta.view(), log_sigma2: log_sigma2.view() };
+            let posterior = Posterior::free(theta.view(), log_sigma2.view());
             device.prepare(Prepare {
                 posterior,
                 mask: None,
@@ -126,41 +144,106 @@ fn calls() -> Vec<(Vec<Operand>, Call)> {
             })
         }),
         (
-            vec![
-                weights,
-                weights,
-                weights,
-                weights,
-                (DType::F64, Kl::WORKSPACE),
-                (DType::F64, [1, 2]),
-            ],
+            vec![weights, weights, (DType::F64, Kl::WORKSPACE), (DType::F64, [1, 2])],
             |device, all| {
-                let [theta, log_sigma2, a, b, workspace, totals] = split(all);
+                let [theta, log_sigma2, workspace, totals] = split(all);
                 device.kl(Kl {
-                    posterior: Posterior { theta: theta.view(), log_sigma2: log_sigma2.view() },
-                    threshold: Threshold::default(),
-                    gradients: Some((
-                        1.0,
-                        PosteriorGradients { d_theta: a.view_mut(), d_log_sigma2: b.view_mut() },
-                    )),
+                    divergence: divergence(theta, log_sigma2),
+                    mask: None,
                     workspace: workspace.view_mut(),
                     totals: totals.view_mut(),
                 })
             },
         ),
+        (vec![weights; 4], |device, all| {
+            let [theta, log_sigma2, a, b] = split(all);
+            device.kl_backward(KlBackward {
+                divergence: divergence(theta, log_sigma2),
+                d_theta: Some(a.view_mut()),
+                d_spread: b.view_mut(),
+                accumulate: true,
+            })
+        }),
+        (vec![images, kernels, kernels, bias, maps, maps], |device, all| {
+            let [x, w, s, bias, y, r] = split(all);
+            let sample =
+                Some(Sample::Lrt { s: s.view(), noise: Noise::default(), r: Some(r.view_mut()) });
+            let (convolution, bias, activation) =
+                (Some(CONVOLUTION), Some(bias.view()), Activation::Relu);
+            device.forward(Forward {
+                convolution,
+                x: x.view(),
+                w: w.view(),
+                bias,
+                sample,
+                activation,
+                y: y.view_mut(),
+            })
+        }),
+        (
+            vec![images, maps, kernels, kernels, kernels, (DType::F32, [2, 2]), output, images],
+            |device, all| {
+                let [inputs @ .., dx] = split::<8>(all);
+                let [x, g, w, delta, weight_r, input_signs, output_signs] =
+                    inputs.each_ref().map(Tensor::view);
+                let sampled = Sampled::Flipout {
+                    flips: Flipout { delta, input_signs, output_signs },
+                    weight_r,
+                };
+                let (convolution, input_activation) = (Some(CONVOLUTION), Activation::Relu);
+                device.backward_input(BackwardInput {
+                    convolution,
+                    g,
+                    w,
+                    s: w,
+                    x,
+                    sampled,
+                    input_activation,
+                    dx: dx.view_mut(),
+                })
+            },
+        ),
+        (vec![images, (DType::F32, [2, 8]), images], |device, all| {
+            let ([x, g, dx], pooling) =
+                (split(all), Pooling { input: CONVOLUTION.input, window: CONVOLUTION.window });
+            device.max_pool_backward(MaxPoolBackward {
+                pooling,
+                x: x.view(),
+                g: g.view(),
+                dx: dx.view_mut(),
+            })
+        }),
+        (vec![features, input, input, input, input], |device, all| {
+            let [log_alpha, x, g, dx, shares] = split(all);
+            let (mask, noise, input_activation) =
+                (Mask::Learned { log_alpha: log_alpha.view() }, Noise::default(), Activation::Relu);
+            device.dropout_backward(DropoutBackward {
+                mask,
+                noise,
+                x: x.view(),
+                input_activation,
+                g: g.view(),
+                dx: dx.view_mut(),
+                shares: Some(shares.view_mut()),
+            })
+        }),
+        (vec![weights, weights, weights], |device, all| {
+            let [values, factors, out] = split(all);
+            device.sum(Sum {
+                values: values.view(),
+                factors: Some(factors.view()),
+                out: out.view_mut(),
+            })
+        }),
         (vec![bias; 4], |device, all| {
             let [gradient, state @ ..] = split::<4>(all);
-            device.update(Update {
-                parameter: parameter(state),
-                gradient: gradient.view(),
-                step: STEP,
-            })
+            device.update(Update::plain(parameter(state), gradient.view(), STEP))
         }),
         (vec![weights; 10], |device, all| {
             let [dw, ds, state @ ..] = split::<10>(all);
             device.update_posterior(UpdatePosterior {
-                dw: dw.view(),
-                ds: ds.view(),
+                d_theta: dw.view(),
+                d_log_sigma2: ds.view(),
                 update: posterior_step(state),
             })
         }),
@@ -196,6 +279,7 @@ fn calls() -> Vec<(Vec<Operand>, Call)> {
                 targets: targets.view(),
                 scores,
                 gradient,
+                noise: None,
             })
         }),
     ]
@@ -270,9 +354,10 @@ fn absurd_sizes_and_settings_are_refused() {
     assert_error(Sequential::mlp(&device, &[5], 0), "output width");
     assert_error(Sequential::mlp(&device, &[5, 0, 2], 0), "not 0x5");
     assert_error(Sequential::mlp(&device, &[1 << 20, 1 << 20], 0), "weights");
+    let spec = Spec::linear(1, 1);
     let overflowing =
-        Parameters { log_sigma2: vec![70.0], ..Parameters::initial(1, 1, 0).unwrap() };
-    assert_error(Linear::new(&device, &overflowing, Activation::Identity), "log_sigma2");
+        Parameters { spread: Some(vec![70.0]), ..Parameters::initial(&spec, 0).unwrap() };
+    assert_error(Layer::new(&device, spec, &overflowing), "log_sigma2");
     let (noise, mut out) = (
         Noise { row_offset: u32::MAX, ..Noise::default() },
         device.zeros(DType::F32, [2, 1]).unwrap(),
@@ -311,10 +396,36 @@ fn a_loop_in_the_wrong_order_is_refused() -> Result<()> {
     assert_error(tape.sample(&mut other, x, Draw::default()), "another model");
     tape.sample(&mut model, x, Draw::default())?;
     assert_error(tape.backward(&model, x, None), "needs `sample` and `score`");
-    let mut optimizer = Optimizer::new(model.layers(), Rule::ADAM)?;
+    let mut optimizer = Optimizer::new(&model, Rule::ADAM)?;
     assert_error(
-        optimizer.step(&mut model, &tape, Rates { learning_rate: 0.1, kl_weight: 0.0 }),
+        optimizer.step(&mut model, &mut tape, Rates { learning_rate: 0.1, kl_weight: 0.0 }),
         "before `backward`",
     );
     Ok(())
+}
+
+#[test]
+fn an_impossible_geometry_is_refused_by_its_numbers() {
+    let wide = Window { dilation: [1, 3], ..CONVOLUTION.window };
+    assert_error(
+        Convolution { window: wide, ..CONVOLUTION }.check(),
+        "spans 2x4 pixels, which leaves no output on a 3x3 image",
+    );
+    assert_error(
+        Convolution { groups: 4, ..CONVOLUTION }.check(),
+        "4 groups must divide both the 2 input channels and the 4 output",
+    );
+    assert_error(
+        Convolution { window: Window::square(2, 0), ..CONVOLUTION }.check(),
+        "stride [0, 0]",
+    );
+    assert_error(
+        Convolution { input: [2, usize::MAX, 9], ..CONVOLUTION }.check(),
+        "an image needs",
+    );
+    assert_error(
+        Pooling { input: [1, 9, 9], window: Window { padding: [2, 0], ..Window::square(3, 1) } }
+            .check(),
+        "at most half",
+    );
 }

@@ -9,8 +9,7 @@ use sparse_vd::optim::{RateSchedule, WarmUp};
 use sparse_vd::reference::formulas;
 use sparse_vd::train::Checkpoint;
 use sparse_vd::{
-    Activation, Dataset, Device, Error, Estimator, Linear, Noise, Rule, Sequential, TrainConfig,
-    Trainer,
+    Dataset, Device, Error, Estimator, Layer, Noise, Rule, Sequential, Spec, TrainConfig, Trainer,
 };
 
 #[test]
@@ -116,11 +115,12 @@ fn the_kl_is_scaled_by_the_data_set_at_any_batch_size() {
         Dataset::new(Features::F32(vec![0.0; 1000]), [1000, 1], Targets::Values(vec![0.0; 1000]))
             .unwrap();
     let start =
-        Parameters { inputs: 1, outputs: 1, theta: vec![0.5], log_sigma2: vec![-4.0], bias: None };
+        Parameters { theta: vec![0.5], spread: Some(vec![-4.0]), bias: None, bias_spread: None };
     for batch_size in [1000, 300, 999, 5000] {
-        let mut model =
-            Sequential::new(vec![Linear::new(&cpu(1), &start, Activation::Identity).unwrap()])
-                .unwrap();
+        let mut model = Sequential::new(vec![
+            Layer::new(&cpu(1), Spec { bias: false, ..Spec::linear(1, 1) }, &start).unwrap(),
+        ])
+        .unwrap();
         model.set_preprocessing(Preprocessing::identity(1)).unwrap();
         let (rule, schedule) = (Rule::Sgd { momentum: 0.0 }, RateSchedule::Constant);
         let config = TrainConfig {
@@ -133,12 +133,13 @@ fn the_kl_is_scaled_by_the_data_set_at_any_batch_size() {
         };
         let mut trainer = Trainer::new(model, &data, config).unwrap();
         while !trainer.is_finished() {
-            let before = parameters(trainer.model()).remove(0);
+            let before = parameters(&trainer.model().unwrap()).remove(0);
             trainer.step().unwrap();
-            let moved = f64::from(before.theta[0] - parameters(trainer.model())[0].theta[0]);
-            let want = formulas::kl_gradients(before.theta[0].into(), before.log_sigma2[0].into())
-                [0]
-                / 1000.0;
+            let moved =
+                f64::from(before.theta[0] - parameters(&trainer.model().unwrap())[0].theta[0]);
+            let want =
+                formulas::kl_gradients(before.theta[0].into(), before.spread.unwrap()[0].into())[0]
+                    / 1000.0;
             assert!((moved / want - 1.0).abs() < 1e-4, "batch {batch_size}: {moved}, not {want}");
         }
     }

@@ -76,6 +76,7 @@ pub fn gpu(
     let wait = || stream.synchronize().expect("the GPU works");
     // One f32 product takes three tf32 ones.
     let (instruction, flops) = match precision {
+        Precision::F16 => ("m16n8k16.row.col.f32.f16.f16", 2 * 16 * 8 * 16),
         Precision::Bf16 => ("m16n8k16.row.col.f32.bf16.bf16", 2 * 16 * 8 * 16),
         Precision::Tf32 => ("m16n8k8.row.col.f32.tf32.tf32", 2 * 16 * 8 * 8),
         Precision::F32 => ("m16n8k8.row.col.f32.tf32.tf32", 2 * 16 * 8 * 8 / 3),

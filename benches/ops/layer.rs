@@ -1,7 +1,7 @@
 //! Every op on one layer's operands.
 
 use sparse_vd::ops::*;
-use sparse_vd::{DType, Noise, Result, Tensor, View};
+use sparse_vd::{DType, Noise, Result, Tensor, View, ViewMut};
 
 use crate::recorder::{Recorder, Work};
 
@@ -33,15 +33,15 @@ fn update_posterior<'a>(
     let ([(theta, dw), (log_sigma2, ds)], mask) =
         (state.each_mut().map(parameter), Some(Threshold::default()));
     UpdatePosterior {
-        dw,
-        ds,
+        d_theta: dw,
+        d_log_sigma2: ds,
         update: PosteriorStep {
             theta,
             log_sigma2,
             kl_weight: 1e-5,
             mask,
             step: STEP,
-            operands: operands(ready),
+            operands: Some(operands(ready)),
         },
     }
 }
@@ -53,9 +53,22 @@ fn operands([w, s]: &mut [Tensor; 2]) -> Operands<'_> {
 /// The parameters, with their gradients.
 fn posterior(
     [[theta, dw, ..], [log_sigma2, ds, ..]]: &mut [State; 2],
-) -> (Posterior<'_>, PosteriorGradients<'_>) {
-    let gradients = PosteriorGradients { d_theta: dw.view_mut(), d_log_sigma2: ds.view_mut() };
-    (Posterior { theta: theta.view(), log_sigma2: log_sigma2.view() }, gradients)
+) -> (Posterior<'_>, [ViewMut<'_>; 2]) {
+    (Posterior::free(theta.view(), log_sigma2.view()), [dw.view_mut(), ds.view_mut()])
+}
+
+fn divergence(posterior: Posterior<'_>) -> Divergence<'_> {
+    Divergence { posterior, prior: Prior::LogUniform, factor: 1e-5 }
+}
+
+fn chain(device: &Device, state: &mut [State; 2]) -> Result<()> {
+    let (posterior, [d_theta, d_spread]) = posterior(state);
+    device.prepare_backward(PrepareBackward {
+        posterior,
+        mask: Some(Threshold::default()),
+        d_theta,
+        d_spread,
+    })
 }
 
 impl Bench<'_, '_> {
@@ -90,7 +103,15 @@ impl Bench<'_, '_> {
         let work = Work::Flops(4 * batch * outputs * inputs);
 
         let mut forward = |w, sample: Option<Sample<'_>>| {
-            device.forward(Forward { x, w, bias: None, sample, activation: RELU, y: y.view_mut() })
+            device.forward(Forward {
+                convolution: None,
+                x,
+                w,
+                bias: None,
+                sample,
+                activation: RELU,
+                y: y.view_mut(),
+            })
         };
         self.time("forward", work, || {
             forward(w, Some(Sample::Lrt { s, noise: NOISE, r: Some(saved.view_mut()) }))
@@ -103,6 +124,7 @@ impl Bench<'_, '_> {
         let (lrt, plain) = (Sampled::Lrt { r }, Sampled::Shared { weight_r: s });
         let mut input = |w, sampled| {
             device.backward_input(BackwardInput {
+                convolution: None,
                 g,
                 w,
                 s,
@@ -119,13 +141,15 @@ impl Bench<'_, '_> {
 
         let mut weight = |g, sampled| {
             device.backward_weight(BackwardWeight {
+                convolution: None,
                 g,
                 x,
                 s,
                 sampled,
                 dw: dw.view_mut(),
-                ds: ds.view_mut(),
+                ds: Some(ds.view_mut()),
                 db: None,
+                accumulate: false,
             })
         };
         self.time("backward_weight", work, || weight(g, lrt));
@@ -149,16 +173,19 @@ impl Bench<'_, '_> {
             device.backward_update(BackwardUpdate { g, x, sampled, update, bias: None })
         });
         self.time("backward_update unfused", work, || {
-            let PosteriorGradients { d_theta: dw, d_log_sigma2: ds } = posterior(&mut state).1;
+            let [dw, ds] = posterior(&mut state).1;
             device.backward_weight(BackwardWeight {
+                convolution: None,
                 g,
                 x,
                 s: ready[1].view(),
                 sampled,
                 dw,
-                ds,
+                ds: Some(ds),
                 db: None,
+                accumulate: false,
             })?;
+            chain(device, &mut state)?;
             device.update_posterior(update_posterior(&mut state, &mut ready))
         });
     }
@@ -185,35 +212,34 @@ impl Bench<'_, '_> {
                 operands: operands(ready),
             })
         };
-        let chain = |state: &mut _| {
-            let (posterior, gradients) = posterior(state);
-            device.prepare_backward(PrepareBackward { posterior, mask, gradients })
-        };
-        let mut kl = |state: &mut _, with_gradients: bool| {
-            let ((posterior, gradients), threshold) = (posterior(state), Threshold::default());
-            let gradients = with_gradients.then_some((1e-5, gradients));
-            device.kl(Kl {
-                posterior,
-                threshold,
-                gradients,
-                workspace: workspace.view_mut(),
-                totals: totals.view_mut(),
-            })
-        };
         let update = |state: &mut _| {
             let (parameter, gradient) = parameter(state);
-            device.update(Update { parameter, gradient, step: STEP })
+            device.update(Update::plain(parameter, gradient, STEP))
         };
 
         self.time("prepare", bytes(2, 2), || prepare(&mut state, &mut ready));
-        self.time("prepare_backward", bytes(6, 0), || chain(&mut state));
-        self.time("kl", bytes(2, 0), || kl(&mut state, false));
+        self.time("prepare_backward", bytes(6, 0), || chain(device, &mut state));
+        self.time("kl", bytes(2, 0), || {
+            let (workspace, totals) = (workspace.view_mut(), totals.view_mut());
+            device.kl(Kl {
+                divergence: divergence(posterior(&mut state).0),
+                mask,
+                workspace,
+                totals,
+            })
+        });
         self.time("update", bytes(7, 0), || update(&mut state[0]));
         self.time("update_posterior", bytes(14, 2), || {
             device.update_posterior(update_posterior(&mut state, &mut ready))
         });
         self.time("update_posterior unfused", bytes(14, 2), || {
-            chain(&mut state).and_then(|()| kl(&mut state, true))?;
+            let (posterior, [d_theta, d_spread]) = posterior(&mut state);
+            device.kl_backward(KlBackward {
+                divergence: divergence(posterior),
+                d_theta: Some(d_theta),
+                d_spread,
+                accumulate: true,
+            })?;
             state.iter_mut().try_for_each(update)?;
             prepare(&mut state, &mut ready)
         });
@@ -261,6 +287,7 @@ impl Bench<'_, '_> {
                 targets: labels.view(),
                 scores,
                 gradient,
+                noise: None,
             })
         });
     }

@@ -19,7 +19,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from torch_steps import COMPILED, EAGER, ONEDNN, WHOLE, WHOLE_ONEDNN, Problem, Stepper, Variant
+from torch_model import noise_shapes
+from torch_steps import COMPILED, COMPILED_LAST, EAGER, EAGER_LAST, ONEDNN, WHOLE, WHOLE_LAST, WHOLE_ONEDNN, Problem, Stepper, Variant
 
 LENET = (784, 300, 100, 10)
 ROUND_SECONDS = 0.15
@@ -35,13 +36,20 @@ class Case:
     widths: tuple[int, ...]
     batch: int
     estimator: str = "lrt"
+    # An input's channels, height and width. With them, the network is LeNet-5.
+    image: tuple[int, ...] = ()
+
+    def network(self) -> dict[str, Any]:
+        hidden = "lenet-5" if self.image else "mlp:" + ",".join(map(str, self.widths[1:-1]))
+        sizes = {"input": self.image or (self.widths[0], 1, 1), "outputs": self.widths[-1]}
+        return {"hidden": hidden, "batch": self.batch, "estimator": self.estimator} | sizes
 
 
 def layer(inputs: int, outputs: int, batch: int) -> Case:
     return Case(f"{inputs}x{outputs}@{batch}", (inputs, outputs), batch)
 
 
-SUITE = [Case("lenet", LENET, 100), layer(1024, 1024, 256), layer(1024, 1024, 8)]
+SUITE = [Case("lenet", LENET, 100), Case("lenet-5", (784, 10), 100, image=(1, 28, 28)), layer(1024, 1024, 256), layer(1024, 1024, 8)]
 CPU_SUITE = [*SUITE, layer(1024, 1024, 2048), Case("lenet-per-example", LENET, 100, "per-example")]
 GPU_SUITE = [*SUITE, layer(4096, 4096, 256), layer(4096, 4096, 4096), layer(768, 3072, 8192)]
 
@@ -68,7 +76,7 @@ class Ours:
             "hopper": options.hopper,
             "threads": options.threads,
         }
-        return self.ask(setup={**vars(case), **device, "precision": options.precision})
+        return self.ask(setup={**case.network(), **device, "precision": options.precision})
 
     def record(self, case: Case, **settings: Any) -> dict[str, Tensor]:
         self.setup(case)
@@ -85,9 +93,10 @@ def numbered(record: dict[str, Tensor], prefix: str) -> list[Tensor]:
 def problem_of(
     case: Case, record: dict[str, Tensor], precision: str, rates: dict[str, float]
 ) -> Problem:
+    x = record["x"].unflatten(1, case.image) if case.image else record["x"]
     return Problem(
         numbered(record, "before"),
-        record["x"].to(torch.bfloat16 if precision == "bf16" else torch.float32),
+        x.to(torch.bfloat16 if precision == "bf16" else torch.float32),
         record["targets"] if "dx" in record else record["targets"].long().flatten(),
         case.estimator == "per-example",
         rates["learning_rate"],
@@ -97,7 +106,15 @@ def problem_of(
 
 def disagreement(stepper: Stepper, record: dict[str, Tensor], steps: int) -> float:
     """Replays our steps, on our noise, and returns the largest relative difference."""
-    dx = [stepper.step(numbered(record, f"noise.{step}")) for step in range(steps)][-1]
+    problem = stepper.problem
+    shapes = noise_shapes(problem.parameters, problem.x, problem.per_example)
+    for step in range(steps):
+        # A convolution's noise has a row for each position.
+        noise = [
+            xi.view(shape[0], *shape[2:], shape[1]).movedim(3, 1) if len(shape) == 4 else xi
+            for xi, shape in zip(numbered(record, f"noise.{step}"), shapes, strict=True)
+        ]
+        dx = stepper.step(noise)
     triples = zip(
         stepper.parameters, numbered(record, "after"), numbered(record, "before"), strict=True
     )
@@ -126,6 +143,9 @@ def timer(step: Callable[[], object], gpu: bool) -> Callable[[int], float]:
 
 
 def variants_of(case: Case, gpu: bool) -> list[Variant]:
+    if case.image:
+        last = [EAGER_LAST, COMPILED_LAST]
+        return [EAGER, COMPILED, *last] if gpu else [EAGER, COMPILED, WHOLE, *last, WHOLE_LAST]
     if gpu or case.estimator != "lrt":
         return [EAGER, COMPILED]
     return [EAGER, COMPILED, WHOLE, ONEDNN, WHOLE_ONEDNN]
@@ -209,7 +229,7 @@ def parse_case(text: str) -> Case:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", type=parse_case, help="lenet, or WIDTHxWIDTH...@BATCH")
+    parser.add_argument("cases", nargs="*", type=parse_case, help="lenet, lenet-5, or WIDTHxWIDTH...@BATCH")
     parser.add_argument("--worker", required=True, help="the peer-worker program")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=list(TOLERANCES), help="default: bf16 on a GPU")
@@ -222,6 +242,8 @@ def main() -> None:
     options.precision = options.precision or ("bf16" if gpu else "f32")
     torch.set_num_threads(options.threads)
     torch.set_float32_matmul_precision("high" if options.precision == "tf32" else "highest")
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = options.precision == "tf32"
     torch._dynamo.config.recompile_limit = 64
     keep_freed_memory()
     if not gpu and sys.platform == "linux":

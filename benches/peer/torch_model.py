@@ -1,6 +1,7 @@
 """Sparse variational dropout in PyTorch, written for speed.
 
-A network is a flat list of tensors: theta, log_sigma2 and bias for each layer in turn.
+A network is a flat list of tensors: theta, log_sigma2 and bias for each layer in turn. A theta of
+four dimensions is a convolution, which is followed by 2x2 max pooling.
 """
 
 import math
@@ -73,10 +74,13 @@ class _KlGradient(torch.autograd.Function):  # type: ignore[misc]
         return torch.where(theta == 0, 0.0, 2 * slope / theta), -slope
 
 
-def noise_shapes(parameters: Sequence[Tensor], batch: int, per_example: bool) -> list[list[int]]:
-    return [
-        [batch, *(theta.shape if per_example else theta.shape[:1])] for theta in parameters[::3]
-    ]
+def noise_shapes(parameters: Sequence[Tensor], x: Tensor, per_example: bool) -> list[list[int]]:
+    shapes, sides = [], list(x.shape[2:])
+    for theta in parameters[::3]:
+        sides = [side - taps + 1 for side, taps in zip(sides, theta.shape[2:], strict=False)]
+        shapes.append([len(x), *(theta.shape if per_example else [len(theta), *sides])])
+        sides = [side // 2 for side in sides]
+    return shapes
 
 
 def objective(
@@ -93,11 +97,17 @@ def objective(
         theta, log_sigma2, bias = parameters[3 * index : 3 * index + 3]
         s = torch.exp(log_sigma2)
         w = torch.where(theta * theta > s * math.exp(-THRESHOLD), theta, 0.0)
-        y = product(x, w.to(dtype)) + bias
-        if xi.dim() == 3:
-            y = y + (xi * torch.exp(0.5 * log_sigma2) * x[:, None, :]).sum(-1)
+        if theta.dim() == 4:
+            variance = functional.conv2d(x * x, s.to(dtype)).float()
+            y = functional.conv2d(x, w.to(dtype), bias.to(dtype))
+            y = functional.max_pool2d(y + torch.sqrt(variance + 1e-30) * xi, 2)
         else:
-            y = y + torch.sqrt(product(x * x, s.to(dtype)).float() + 1e-30) * xi
+            x = x.flatten(1)
+            y = product(x, w.to(dtype)) + bias
+            if xi.dim() == 3:
+                y = y + (xi * torch.exp(0.5 * log_sigma2) * x[:, None, :]).sum(-1)
+            else:
+                y = y + torch.sqrt(product(x * x, s.to(dtype)).float() + 1e-30) * xi
         x = y.relu().to(dtype)
         total_kl = total_kl + _KlGradient.apply(theta, log_sigma2)
     if targets.is_floating_point():

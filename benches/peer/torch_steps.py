@@ -25,9 +25,14 @@ class Problem:
     def wants_dx(self) -> bool:
         return len(self.parameters) == 3
 
-    def fresh_noise(self) -> list[Tensor]:
-        shapes = noise_shapes(self.parameters, len(self.x), self.per_example)
-        return [torch.randn(shape, device=self.x.device) for shape in shapes]
+    def fresh_noise(self, channels_last: bool) -> list[Tensor]:
+        def normals(shape: list[int]) -> Tensor:
+            if len(shape) == 4 and channels_last:
+                moved = [shape[0], *shape[2:], shape[1]]
+                return torch.randn(moved, device=self.x.device).movedim(3, 1)
+            return torch.randn(shape, device=self.x.device)
+
+        return list(map(normals, noise_shapes(self.parameters, self.x, self.per_example)))
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Variant:
     product: Product = default_product
     # Whether Adam is part of the compiled graph, where it can fuse with the KL's gradient.
     whole: bool = False
+    channels_last: bool = False
 
 
 EAGER = Variant("eager")
@@ -44,6 +50,9 @@ COMPILED = Variant("compiled", compiled=True)
 WHOLE = Variant("compiled with Adam", compiled=True, whole=True)
 ONEDNN = Variant("compiled, oneDNN", compiled=True, product=onednn_product)
 WHOLE_ONEDNN = Variant("compiled with Adam, oneDNN", True, onednn_product, whole=True)
+EAGER_LAST = Variant("eager, channels last", channels_last=True)
+COMPILED_LAST = Variant("compiled, channels last", compiled=True, channels_last=True)
+WHOLE_LAST = Variant("with Adam, channels last", compiled=True, whole=True, channels_last=True)
 
 
 class Stepper:
@@ -51,18 +60,23 @@ class Stepper:
 
     def __init__(self, problem: Problem, variant: Variant) -> None:
         self.problem, self.variant = problem, variant
-        self.parameters = [tensor.clone() for tensor in problem.parameters]
+        self.parameters = [self._arranged(tensor) for tensor in problem.parameters]
+        self.x = self._arranged(problem.x)
         self.step = self._whole_step() if variant.whole else self._autograd_step()
+
+    def _arranged(self, tensor: Tensor) -> Tensor:
+        last = self.variant.channels_last and tensor.dim() == 4
+        return tensor.clone(memory_format=torch.channels_last if last else torch.preserve_format)
 
     def _loss(self, parameters: Sequence[Tensor], x: Tensor, noise: list[Tensor] | None) -> Tensor:
         problem = self.problem
-        noise = noise or problem.fresh_noise()
+        noise = noise or problem.fresh_noise(self.variant.channels_last)
         return objective(
             parameters, x, problem.targets, noise, problem.kl_weight, self.variant.product
         )
 
     def _autograd_step(self) -> Callable[[list[Tensor] | None], Tensor | None]:
-        x = self.problem.x.clone().requires_grad_(self.problem.wants_dx)
+        x = self.x.requires_grad_(self.problem.wants_dx)
         parameters = [tensor.requires_grad_() for tensor in self.parameters]
         adam = torch.optim.Adam(
             parameters, self.problem.learning_rate, BETAS, EPSILON, fused=True, capturable=x.is_cuda
@@ -89,7 +103,7 @@ class Stepper:
         differentiate = torch.func.grad(self._loss, (0, 1) if problem.wants_dx else (0,))
 
         def step(noise: list[Tensor] | None) -> Tensor | None:
-            gradients, *dx = differentiate(parameters, problem.x, noise)
+            gradients, *dx = differentiate(parameters, self.x, noise)
             count.add_(1)
             correction = torch.sqrt(1 - BETAS[1] ** count)
             rate = problem.learning_rate * correction / (1 - BETAS[0] ** count)
@@ -109,7 +123,7 @@ class Stepper:
         """The fastest way to take a step with fresh noise."""
         if not self.problem.x.is_cuda:
             # On the CPU, eager randn is several times faster than the compiler's.
-            return lambda: self.step(self.problem.fresh_noise())
+            return lambda: self.step(self.problem.fresh_noise(self.variant.channels_last))
         if not self.variant.compiled:
             return lambda: self.step(None)
         # The whole step, optimiser included, becomes one CUDA graph.

@@ -14,8 +14,8 @@ use sparse_vd::nn::Trace;
 use sparse_vd::ops::FillNoise;
 use sparse_vd::reference::formulas::example_normal;
 use sparse_vd::{
-    CpuOptions, CudaOptions, DType, Device, Draw, Estimator, GpuPath, Linear, Optimizer, Precision,
-    Purpose, Rates, Rule,
+    Activation, Architecture, CpuOptions, CudaOptions, DType, Device, Draw, Estimator, GpuPath,
+    Layer, Method, Optimizer, Precision, Purpose, Rates, Rule, Sequential,
 };
 
 #[derive(Deserialize)]
@@ -24,7 +24,10 @@ struct Setup {
     hopper: bool,
     threads: usize,
     precision: Precision,
-    widths: Vec<usize>,
+    /// The input's channels, height and width, the hidden layers by name, and the outputs.
+    input: [usize; 3],
+    hidden: String,
+    outputs: usize,
     batch: usize,
     estimator: Estimator,
 }
@@ -55,7 +58,17 @@ fn main() -> Result<(), Box<dyn Error>> {
                 let device =
                     if setup.gpu { Device::cuda_with(0, gpu)? } else { Device::cpu_with(cpu)? };
                 let device = device.with_precision(setup.precision)?;
-                let workload = Workload::new(&device, &setup.widths, setup.batch, setup.estimator)?;
+                let specs = setup.hidden.parse::<Architecture>()?.specs(
+                    setup.input,
+                    setup.outputs,
+                    Method::SparseVd,
+                    Activation::Relu,
+                )?;
+                let workload = Workload::of(
+                    Sequential::initial(&device, &specs, 0)?,
+                    setup.batch,
+                    setup.estimator,
+                )?;
                 let Rates { learning_rate, kl_weight } = workload.rates;
                 *current = Some((workload, setup.estimator));
                 json!({"device": device.description(), "learning_rate": learning_rate, "kl_weight": kl_weight})
@@ -68,7 +81,7 @@ fn main() -> Result<(), Box<dyn Error>> {
                 Request::Record { rule, learning_rate, kl_weight, steps, path },
                 Some((workload, estimator)),
             ) => {
-                workload.optimizer = Optimizer::new(workload.model.layers(), rule)?;
+                workload.optimizer = Optimizer::new(&workload.model, rule)?;
                 workload.rates = Rates { learning_rate, kl_weight };
                 write(&record(workload, *estimator, steps)?, &path)?;
                 Value::Null
@@ -84,12 +97,13 @@ fn time_forward(workload: &Workload, estimator: Estimator, passes: u64) -> spars
     let (device, first, x) =
         (workload.model.device(), &workload.model.layers()[0], workload.x.view());
     sparse_vd::bench::check_timeable(device)?;
-    let mut layer = Linear::new(device, &first.parameters()?, first.activation())?;
+    let mut layer = Layer::new(device, *first.spec(), &first.parameters()?)?;
     let mut trace = Trace::new(&layer, 0, estimator, x.shape()[0])?;
-    let mut y = device.zeros(workload.x.dtype(), [x.shape()[0], layer.outputs()])?;
+    let mut y = device.zeros(workload.x.dtype(), [x.shape()[0], layer.spec().outputs()])?;
     device.synchronize()?;
     let started = Instant::now();
-    (0..passes).try_for_each(|_| layer.sample(x, Draw::default(), &mut trace, y.view_mut()))?;
+    (0..passes)
+        .try_for_each(|_| layer.forward(x, Some(Draw::default()), &mut trace, y.view_mut()))?;
     device.synchronize()?;
     Ok(started.elapsed().as_secs_f64() / passes as f64)
 }
@@ -104,7 +118,8 @@ fn record(
     let batch = workload.x.shape()[0];
     for step in 0..steps {
         for (index, layer) in workload.model.layers().iter().enumerate() {
-            let (outputs, inputs) = (layer.outputs(), layer.inputs());
+            let [outputs, inputs] = layer.spec().weights();
+            let rows = batch * layer.spec().convolution().map_or(1, |of| of.positions());
             let entry = if estimator == Estimator::PerExample {
                 let noise = workload.draw().noise(Purpose::Weight, index);
                 let value = |at| {
@@ -114,9 +129,9 @@ fn record(
                 (vec![batch, outputs, inputs], (0..batch * outputs * inputs).map(value).collect())
             } else {
                 let noise = workload.draw().noise(Purpose::Activation, index);
-                let mut xi = layer.device().zeros(DType::F32, [batch, outputs])?;
+                let mut xi = layer.device().zeros(DType::F32, [rows, outputs])?;
                 layer.device().fill_noise(FillNoise::normal(noise, xi.view_mut()))?;
-                (vec![batch, outputs], xi.to_vec()?)
+                (vec![rows, outputs], xi.to_vec()?)
             };
             record.insert(format!("noise.{step}.{index}"), entry);
         }
@@ -141,12 +156,7 @@ fn record_parameters(
     when: &str,
 ) -> sparse_vd::Result<()> {
     for (index, layer) in workload.model.layers().iter().enumerate() {
-        let (own, shape) = (layer.parameters()?, vec![layer.outputs(), layer.inputs()]);
-        let parts = [
-            (shape.clone(), own.theta),
-            (shape, own.log_sigma2),
-            (vec![own.outputs], own.bias.unwrap_or_default()),
-        ];
+        let parts = layer.spec().dimensions().zip(layer.parameters()?);
         record.extend((3 * index..).map(|number| format!("{when}.{number}")).zip(parts));
     }
     Ok(())

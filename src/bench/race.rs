@@ -5,7 +5,7 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::variance::{GradientVariance, gradient_variance};
-use crate::{Dataset, Device, Estimator, Result, Sequential, TrainConfig, Trainer};
+use crate::{Dataset, Device, Estimator, Result, Sequential, Spec, TrainConfig, Trainer};
 
 /// The most points on a learning curve.
 const POINTS: u64 = 100;
@@ -66,7 +66,7 @@ impl Race {
     /// alike. `samples` batches go into each variance. `progress` hears the fraction done.
     pub fn run(
         device: &Device,
-        widths: &[usize],
+        specs: &[Spec],
         [train, test]: [&Dataset; 2],
         config: &TrainConfig,
         samples: u32,
@@ -74,8 +74,8 @@ impl Race {
     ) -> Result<Self> {
         super::check_timeable(device)?;
         let start = |estimator| {
-            let model = Sequential::mlp(device, widths, config.seed)?;
-            Trainer::new(model, train, TrainConfig { estimator, ..config.clone() })
+            let model = Sequential::initial(device, specs, config.seed)?;
+            Trainer::new(model, train, TrainConfig { estimator, compact: false, ..config.clone() })
         };
         let mut trainers = Estimator::ALL.into_iter().map(start).collect::<Result<Vec<_>>>()?;
         // A GPU loads its kernels during the first step, which is no part of any estimator's cost.
@@ -95,7 +95,7 @@ impl Race {
                     + run.curve.last().map_or(0.0, |last| last.seconds);
                 let scores = trainer.evaluate(test)?;
                 run.curve.push(Point { step, seconds, nll: scores.nll, error: scores.error });
-                run.compression = trainer.model().summary()?.compression();
+                run.compression = trainer.model.summary()?.compression();
             }
             if point == points.div_ceil(10) || point == points {
                 for estimator in Estimator::ALL {

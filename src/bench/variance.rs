@@ -4,7 +4,6 @@ use serde::Serialize;
 
 use crate::data::shuffle;
 use crate::error::require;
-use crate::ops::{PosteriorGradients, PrepareBackward};
 use crate::train::Batches;
 use crate::{Dataset, Draw, Estimator, Purpose, Result, Sequential};
 
@@ -50,7 +49,7 @@ pub fn gradient_variance(
         "a variance needs at least two samples, of at least one example"
     );
     let (mut batches, mut order) =
-        (Batches::new(model, data, estimator, batch_size)?, vec![0; data.examples()]);
+        (Batches::new(model, data, None, estimator, batch_size)?, vec![0; data.examples()]);
     let mut spreads = vec![<[Spread; 2]>::default(); model.layers().len()];
     for index in 0..samples {
         shuffle(&mut order, Purpose::Shuffle.key(0, index.into()));
@@ -58,22 +57,16 @@ pub fn gradient_variance(
         let (tape, x) =
             batches.run(model, 0..batch_size, Some(Draw { index, ..Draw::default() }))?;
         tape.backward(model, x, None)?;
-        for ((layer, raw), spreads) in
-            model.layers().iter().zip(&mut tape.gradients).zip(&mut spreads)
-        {
-            let gradients =
-                PosteriorGradients { d_theta: raw.dw.view_mut(), d_log_sigma2: raw.ds.view_mut() };
-            layer.device().prepare_backward(PrepareBackward {
-                posterior: layer.posterior(),
-                mask: layer.mask,
-                gradients,
-            })?;
-            spreads[0].add(&raw.dw.to_vec()?, index + 1);
-            spreads[1].add(&raw.ds.to_vec()?, index + 1);
+        for (gradients, spreads) in tape.gradients()?.zip(&mut spreads) {
+            for (gradient, spread) in
+                [&gradients.theta].into_iter().chain(&gradients.spread).zip(spreads)
+            {
+                spread.add(&gradient.to_vec()?, index + 1);
+            }
         }
     }
     let scale = (data.examples() as f64).powi(2) / f64::from(samples - 1);
-    let variance = |spread: &Spread| scale * spread.squares / spread.means.len() as f64;
+    let variance = |spread: &Spread| scale * spread.squares / spread.means.len().max(1) as f64;
     Ok(spreads
         .iter()
         .map(|[theta, log_sigma2]| GradientVariance {

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::error::require;
 use crate::ops::FillNoise;
-use crate::{DType, Device, Draw, Estimator, Loss, Noise, Optimizer, Rates, Result, Rule};
+use crate::{DType, Device, Draw, Estimator, Likelihood, Noise, Optimizer, Rates, Result, Rule};
 use crate::{Sequential, Tape, Tensor};
 
 /// A whole step, from the forward pass to the optimiser, on random data that stays on the device.
@@ -39,8 +39,14 @@ impl Workload {
         batch_size: usize,
         estimator: Estimator,
     ) -> Result<Self> {
+        Self::of(Sequential::mlp(device, widths, 0)?, batch_size, estimator)
+    }
+
+    /// The same for any model.
+    pub fn of(mut model: Sequential, batch_size: usize, estimator: Estimator) -> Result<Self> {
         require!(batch_size > 0, "the batch size must be at least 1");
-        let (model, dtype) = (Sequential::mlp(device, widths, 0)?, device.precision().dtype());
+        let device = &model.device().clone();
+        let dtype = device.precision().dtype();
         let random = |dtype, cols, key| -> Result<_> {
             let mut values = device.zeros(dtype, [batch_size, cols])?;
             device.fill_noise(FillNoise::normal(
@@ -51,6 +57,10 @@ impl Workload {
         };
         let x = random(dtype, model.inputs(), 1)?;
         let (targets, dx) = if model.layers().len() == 1 {
+            model.set_likelihood(Likelihood::Gaussian {
+                log_variance: vec![0.0; model.outputs()],
+                learned: false,
+            })?;
             (random(DType::F32, model.outputs(), 2)?, Some(device.zeros(dtype, x.shape())?))
         } else {
             let labels: Vec<_> =
@@ -59,7 +69,7 @@ impl Workload {
         };
         Ok(Self {
             tape: Tape::new(&model, estimator, batch_size)?,
-            optimizer: Optimizer::new(model.layers(), Rule::ADAM)?,
+            optimizer: Optimizer::new(&model, Rule::ADAM)?,
             rates: Rates { learning_rate: 1e-9, kl_weight: 1.0 / 60_000.0 },
             scores: device.zeros(DType::F32, [batch_size, 2])?,
             model,
@@ -77,10 +87,9 @@ impl Workload {
     /// Queues one step.
     pub fn step(&mut self) -> Result<()> {
         let (x, draw) = (self.x.view(), self.draw());
-        let loss = if self.dx.is_some() { Loss::SquaredError } else { Loss::CrossEntropy };
         self.model.device().clone().graph(|| {
             self.tape.sample(&mut self.model, x, draw)?;
-            self.tape.score(loss, self.targets.view(), self.scores.view_mut())?;
+            self.tape.score(&self.model, self.targets.view(), self.scores.view_mut())?;
             let dx = self.dx.as_mut().map(Tensor::view_mut);
             self.optimizer.backward_and_step(&mut self.model, &mut self.tape, x, dx, self.rates)
         })

@@ -3,11 +3,13 @@
 
 use super::{Failure, expect_close};
 use crate::nn::{Parameters, Pruning, Trace};
-use crate::ops::{FillNoise, Gather, Kl, Posterior, PosteriorGradients, Score, UpdatePosterior};
-use crate::ops::{Operands, Parameter, PosteriorStep};
+use crate::ops::{
+    Divergence, FillNoise, Gather, Kl, KlBackward, Operands, Parameter, Posterior, PosteriorStep,
+    Prior, Score, UpdatePosterior,
+};
 use crate::{
-    Activation, DType, Device, Draw, Estimator, Linear, Loss, Precision, Purpose, Result, Rule,
-    Step, Tensor, Threshold,
+    Activation, DType, Device, Draw, Estimator, Layer, Loss, Precision, Purpose, Result, Rule,
+    Spec, Step, Tensor, Threshold,
 };
 
 pub(super) type Known = fn(&Device) -> Result<(), Failure>;
@@ -15,6 +17,8 @@ pub(super) type Known = fn(&Device) -> Result<(), Failure>;
 macro_rules! named {
     ($($case:ident),+ $(,)?) => { &[$((stringify!($case), $case)),+] };
 }
+
+pub(super) use named;
 
 pub(super) const ALL: &[(&str, Known)] = named![
     zero_variance_gives_finite_gradients,
@@ -35,64 +39,79 @@ pub(super) const ALL: &[(&str, Known)] = named![
 ];
 
 /// Within the relative error that the device's precision allows a product.
-fn expect(device: &Device, name: &str, got: &[f64], want: &[f64]) -> Result<(), Failure> {
+pub(super) fn expect(
+    device: &Device,
+    name: &str,
+    got: &[f64],
+    want: &[f64],
+) -> Result<(), Failure> {
     let relative = match device.precision() {
         Precision::F32 => 2e-5,
         Precision::Tf32 => 3e-3,
-        Precision::Bf16 => 1.5e-2,
+        Precision::Bf16 | Precision::F16 => 1.5e-2,
     };
     expect_close(name, got, want, want.len(), |want| relative * want.abs())
 }
 
-fn expect_within(name: &str, got: &[f64], want: &[f64], bound: f64) -> Result<(), Failure> {
+pub(super) fn expect_within(
+    name: &str,
+    got: &[f64],
+    want: &[f64],
+    bound: f64,
+) -> Result<(), Failure> {
     expect_close(name, got, want, want.len(), |_| bound)
 }
 
-fn expect_nan(name: &str, got: &[f64], want: &[bool]) -> Result<(), Failure> {
+pub(super) fn expect_nan(name: &str, got: &[f64], want: &[bool]) -> Result<(), Failure> {
     let got: Vec<_> = got.iter().map(|value| f64::from(value.is_nan())).collect();
     expect_within(name, &got, &want.iter().map(|&nan| nan.into()).collect::<Vec<_>>(), 0.0)
 }
 
 /// A layer with one output.
-fn unit(device: &Device, theta: &[f32], log_sigma2: &[f32], bias: Option<f32>) -> Result<Linear> {
-    let (theta, log_sigma2, bias) =
-        (theta.to_vec(), log_sigma2.to_vec(), bias.map(|bias| vec![bias]));
-    Linear::new(
+fn unit(device: &Device, theta: &[f32], log_sigma2: &[f32], bias: Option<f32>) -> Result<Layer> {
+    let spec = Spec { bias: bias.is_some(), ..Spec::linear(theta.len(), 1) };
+    Layer::new(
         device,
-        &Parameters { inputs: theta.len(), outputs: 1, theta, log_sigma2, bias },
-        Activation::Identity,
+        spec,
+        &Parameters {
+            theta: theta.into(),
+            spread: Some(log_sigma2.into()),
+            bias: bias.map(|bias| vec![bias]),
+            bias_spread: None,
+        },
     )
 }
 
-fn input(layer: &Linear, x: &[f64]) -> Result<Tensor> {
+fn input(layer: &Layer, x: &[f64]) -> Result<Tensor> {
     let device = layer.device();
-    device.tensor_as(device.precision().dtype(), x, [x.len() / layer.inputs(), layer.inputs()])
+    device.tensor_as(
+        device.precision().dtype(),
+        x,
+        [x.len() / layer.spec().inputs(), layer.spec().inputs()],
+    )
 }
 
-fn mean(layer: &mut Linear, x: &[f64]) -> Result<Vec<f64>> {
-    let x = input(layer, x)?;
-    let mut y = layer.device().zeros(DType::F32, [x.shape()[0], 1])?;
-    layer.mean(x.view(), y.view_mut())?;
-    y.to_vec()
+pub(super) fn mean(layer: &mut Layer, x: &[f64]) -> Result<Vec<f64>> {
+    Ok(sample_by(Estimator::Lrt, layer, x, None)?.0)
 }
 
-const DRAW: Draw = Draw { seed: 1, index: 2, row_offset: 0 };
+pub(super) const DRAW: Draw = Draw { seed: 1, index: 2, row_offset: 0 };
 
-fn sample_by(
+pub(super) fn sample_by(
     estimator: Estimator,
-    layer: &mut Linear,
+    layer: &mut Layer,
     x: &[f64],
-    draw: Draw,
+    draw: Option<Draw>,
 ) -> Result<(Vec<f64>, Trace)> {
     let x = input(layer, x)?;
-    let mut y = layer.device().zeros(DType::F32, [x.shape()[0], 1])?;
+    let mut y = layer.device().zeros(DType::F32, [x.shape()[0], layer.spec().outputs()])?;
     let mut trace = Trace::new(layer, 0, estimator, x.shape()[0])?;
-    layer.sample(x.view(), draw, &mut trace, y.view_mut())?;
+    layer.forward(x.view(), draw, &mut trace, y.view_mut())?;
     Ok((y.to_vec()?, trace))
 }
 
-fn sample(layer: &mut Linear, x: &[f64]) -> Result<Vec<f64>> {
-    Ok(sample_by(Estimator::Lrt, layer, x, DRAW)?.0)
+fn sample(layer: &mut Layer, x: &[f64]) -> Result<Vec<f64>> {
+    Ok(sample_by(Estimator::Lrt, layer, x, Some(DRAW))?.0)
 }
 
 fn normals(device: &Device, shape: [usize; 2]) -> Result<Vec<f64>> {
@@ -102,7 +121,7 @@ fn normals(device: &Device, shape: [usize; 2]) -> Result<Vec<f64>> {
 }
 
 /// The standard deviation of a layer whose mean output is zero.
-fn deviation(layer: &mut Linear, x: f64) -> Result<f64> {
+fn deviation(layer: &mut Layer, x: f64) -> Result<f64> {
     Ok(sample(layer, &[x])?[0] / normals(layer.device(), [1, 1])?[0])
 }
 
@@ -112,21 +131,25 @@ fn kl(device: &Device, theta: &[f32], log_sigma2: &[f32]) -> Result<[Vec<f64>; 3
     let (mut d_theta, mut d_log_sigma2) =
         (device.zeros(DType::F32, shape)?, device.zeros(DType::F32, shape)?);
     let mut totals = device.zeros(DType::F64, [1, 2])?;
+    let (theta, log_sigma2) = (device.tensor(theta, shape)?, device.tensor(log_sigma2, shape)?);
+    let divergence = Divergence {
+        posterior: Posterior::free(theta.view(), log_sigma2.view()),
+        prior: Prior::LogUniform,
+        factor: 1.0,
+    };
+    let (mask, mut workspace) =
+        (Some(Threshold::default()), device.zeros(DType::F64, Kl::WORKSPACE)?);
     device.kl(Kl {
-        posterior: Posterior {
-            theta: device.tensor(theta, shape)?.view(),
-            log_sigma2: device.tensor(log_sigma2, shape)?.view(),
-        },
-        threshold: Threshold::default(),
-        gradients: Some((
-            1.0,
-            PosteriorGradients {
-                d_theta: d_theta.view_mut(),
-                d_log_sigma2: d_log_sigma2.view_mut(),
-            },
-        )),
-        workspace: device.zeros(DType::F64, Kl::WORKSPACE)?.view_mut(),
+        divergence,
+        mask,
+        workspace: workspace.view_mut(),
         totals: totals.view_mut(),
+    })?;
+    device.kl_backward(KlBackward {
+        divergence,
+        d_theta: Some(d_theta.view_mut()),
+        d_spread: d_log_sigma2.view_mut(),
+        accumulate: false,
     })?;
     Ok([totals.to_vec()?, d_theta.to_vec()?, d_log_sigma2.to_vec()?])
 }
@@ -134,13 +157,19 @@ fn kl(device: &Device, theta: &[f32], log_sigma2: &[f32]) -> Result<[Vec<f64>; 3
 fn zero_variance_gives_finite_gradients(device: &Device) -> Result<(), Failure> {
     let mut layer = unit(device, &[1.0, 2.0], &[-10.0; 2], Some(0.5))?;
     for estimator in Estimator::ALL {
-        let (y, trace) = sample_by(estimator, &mut layer, &[0.0; 2], DRAW)?;
+        let (y, mut trace) = sample_by(estimator, &mut layer, &[0.0; 2], Some(DRAW))?;
         let x = input(&layer, &[0.0; 2])?;
         let g = device.tensor_as(x.dtype(), &[1.0], [1, 1])?;
         let (mut gradients, mut dx) = (layer.gradients()?, device.zeros(DType::F32, [1, 2])?);
-        layer.backward(x.view(), g.view(), &trace, &mut gradients)?;
-        layer.backward_input((x.view(), Activation::Identity), g.view(), &trace, dx.view_mut())?;
-        let all = [y, gradients.dw.to_vec()?, gradients.ds.to_vec()?].concat();
+        layer.backward(
+            (x.view(), Activation::Identity),
+            g.view(),
+            &mut trace,
+            Some(dx.view_mut()),
+            Some(&mut gradients),
+        )?;
+        let gradients = gradients.try_map(|gradient| gradient.to_vec())?;
+        let all = [y, gradients.theta, gradients.spread.unwrap_or_default()].concat();
         expect_within("y, dw and ds", &all, &[0.5, 0.0, 0.0, 0.0, 0.0], 1e-12)?;
         // The other estimators' gradients pass through noisy weights.
         expect_within(
@@ -255,7 +284,7 @@ fn shards_draw_what_the_whole_batch_would(device: &Device) -> Result<(), Failure
         (unit(device, &[1.0], &[-1.0], None)?, [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
     Estimator::ALL.into_iter().try_for_each(|estimator| {
         let mut rows = |x, row_offset| {
-            sample_by(estimator, &mut layer, x, Draw { row_offset, ..DRAW }).map(|(y, _)| y)
+            sample_by(estimator, &mut layer, x, Some(Draw { row_offset, ..DRAW })).map(|(y, _)| y)
         };
         expect_within("y", &[rows(&x[..4], 0)?, rows(&x[4..], 4)?].concat(), &rows(&x, 0)?, 0.0)
     })
@@ -278,16 +307,19 @@ fn coast(device: &Device, [theta, first, second]: [f32; 3]) -> Result<Vec<f64>> 
         [[theta, first, second], [log_sigma2, l_first, l_second]].map(|[value, first, second]| {
             Parameter {
                 value: value.view_mut(),
-
                 first_moment: first.view_mut(),
                 second_moment: Some(second.view_mut()),
             }
         });
     let (step, mask) =
         (Step { rule: Rule::ADAM, learning_rate: 1e-3, index: 9 }, Some(Threshold::default()));
-    let operands = Operands { w: w.view_mut(), s: s.view_mut() };
+    let operands = Some(Operands { w: w.view_mut(), s: s.view_mut() });
     let update = PosteriorStep { theta, log_sigma2, kl_weight: 1e-5, mask, step, operands };
-    device.update_posterior(UpdatePosterior { dw: zero.view(), ds: zero.view(), update })?;
+    device.update_posterior(UpdatePosterior {
+        d_theta: zero.view(),
+        d_log_sigma2: zero.view(),
+        update,
+    })?;
     all[..4].iter().map(|tensor| Ok(tensor.to_vec()?[0])).collect()
 }
 
@@ -304,7 +336,8 @@ fn a_nan_is_never_hidden(device: &Device) -> Result<(), Failure> {
     expect_nan("w", &coast(device, [f32::NAN, 0.0, 0.0])?[3..], &[true])?;
     expect_nan("KL of a NaN theta", &kl(device, &[f32::NAN], &[0.0])?[0][..1], &[true])?;
     expect_nan("KL of a NaN log_sigma2", &kl(device, &[1.0], &[f32::NAN])?[0][..1], &[true])?;
-    let mut layer = Linear::new(device, &Parameters::initial(1, 1, 0)?, Activation::Relu)?;
+    let spec = Spec { activation: Activation::Relu, ..Spec::linear(1, 1) };
+    let mut layer = Layer::new(device, spec, &Parameters::initial(&spec, 0)?)?;
     expect_nan("ReLU", &sample(&mut layer, &[f64::NAN, 1.0])?, &[true, false])
 }
 
@@ -328,6 +361,7 @@ fn indices_out_of_range_give_nan(device: &Device) -> Result<(), Failure> {
         targets,
         scores: scores.view_mut(),
         gradient,
+        noise: None,
     })?;
     expect_nan("scores", &scores.to_vec()?, &[false, false, true, false, true, false])
 }

@@ -11,11 +11,14 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod geometries;
 mod known;
+mod known_layers;
 mod passes;
 mod products;
 mod rig;
 mod state;
+mod units;
 
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -40,6 +43,8 @@ pub enum Failure {
 }
 
 type Run = Box<dyn Fn(&Device) -> Result<(), Failure> + Send + Sync>;
+
+type Exercised = dyn Fn(&mut Rig) -> Result<(), Failure> + Send + Sync;
 
 /// One check of one op.
 pub struct Case {
@@ -72,31 +77,38 @@ impl Case {
     }
 }
 
+const VARIANTS: [Variant; 4] = [
+    Variant::Full,
+    Variant::Integers,
+    Variant::Bare(Activation::Relu),
+    Variant::Bare(Activation::Tanh),
+];
 const PLACEMENTS: [Placement; 3] = [Placement::Whole, Placement::Padded, Placement::Unaligned];
 
 /// Sizes of products, as rows, columns and depth, each with how it is placed and exercised.
 fn product_settings() -> Vec<(Product, Placement)> {
-    let bare = [Activation::Relu, Activation::Tanh].map(Variant::Bare);
-    let variants = [Variant::Full, Variant::Integers, bare[0], bare[1]];
     let mut settings = Vec::new();
-    for estimator in Estimator::ALL {
+    for (seed, estimator) in (0..).zip(Estimator::ALL.map(Some).into_iter().chain([None])) {
         let mut add = |size: [usize; 3], variant, placement| {
             // The reference makes per-example noise one value at a time.
-            if estimator != Estimator::PerExample || size.iter().product::<usize>() < 400_000 {
-                settings.push((Product { size, estimator, variant }, placement));
+            // The mean shares its kernels with a shared sample.
+            if matches!(estimator, Some(own) if own != Estimator::PerExample)
+                || size.iter().product::<usize>() < 400_000
+            {
+                settings.push((Product { size, convolution: None, estimator, variant }, placement));
             }
         };
         for size in [[1, 1, 1], [3, 5, 7], [64, 64, 64], [65, 33, 131], [100, 10, 300]] {
             // With LRT, every variant meets every placement.
-            for turn in 0..if estimator == Estimator::Lrt { 12 } else { 4 } {
-                add(size, variants[turn % 4], PLACEMENTS[turn % 3]);
+            for turn in 0..if estimator == Some(Estimator::Lrt) { 12 } else { 4 } {
+                add(size, VARIANTS[turn % 4], PLACEMENTS[turn % 3]);
             }
         }
-        let mut random = Xoshiro256PlusPlus::seed_from_u64(estimator as u64);
+        let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
         for turn in 0..8 {
             add(
                 [(); 3].map(|()| random.random_range(1..160)),
-                variants[turn % 4],
+                VARIANTS[turn % 4],
                 PLACEMENTS[turn % 3],
             );
         }
@@ -104,10 +116,10 @@ fn product_settings() -> Vec<(Product, Placement)> {
             add(size, Variant::Full, Placement::Padded);
         }
         // Past one tile of the CPU's, both ways.
-        add([401, 419, 70], bare[0], Placement::Unaligned);
-        add([9, 300, 140], bare[0], Placement::Padded);
+        add([401, 419, 70], Variant::Bare(Activation::Relu), Placement::Unaligned);
+        add([9, 300, 140], Variant::Bare(Activation::Relu), Placement::Padded);
         // More large tiles than a GPU has multiprocessors.
-        if estimator == Estimator::Lrt {
+        if estimator == Some(Estimator::Lrt) {
             add([1450, 1530, 137], Variant::Full, Placement::Padded);
         }
     }
@@ -124,39 +136,73 @@ pub fn cases() -> Vec<Case> {
         ("backward_update", Product::backward_update),
     ];
     let mut cases = Vec::new();
+    let mut add = |group, name, values, placement: Placement, case: Box<Exercised>| {
+        let run: Run = Box::new(move |device| Rig::compare(device, placement, &case));
+        cases.push(Case { group, name: format!("{name} {placement:?}"), values, run });
+    };
     for (group, exercise) in products {
-        for (product @ Product { size: [rows, cols, depth], estimator, variant }, placement) in
+        for (product @ Product { size: [rows, cols, depth], estimator, variant, .. }, placement) in
             product_settings()
         {
             // The reference's optimiser is too slow for the largest.
-            if group == "backward_update" && rows * cols > 1 << 20 {
+            if group == "backward_update"
+                && (rows * cols > 1 << 20 || estimator.is_none() && rows > 9)
+            {
                 continue;
             }
-            let run: Run = Box::new(move |device| {
-                Rig::compare(device, placement, |rig| exercise(product, rig))
-            });
-            cases.push(Case {
-                group,
-                name: format!("{estimator} {rows}x{cols}x{depth} {variant:?} {placement:?}"),
-                values: rows * cols,
-                run,
-            });
+            let name = format!("{} {rows}x{cols}x{depth} {variant:?}", name_of(estimator));
+            add(group, name, rows * cols, placement, Box::new(move |rig| exercise(product, rig)));
         }
+    }
+    for (pass, (_, exercise)) in products.into_iter().take(3).enumerate() {
+        for (turn, (of, batch)) in geometries::convolutions().into_iter().enumerate() {
+            let estimators = [
+                Some(Estimator::Lrt),
+                Some(Estimator::Flipout),
+                Some(Estimator::Lrt),
+                Some(Estimator::Shared),
+                None,
+            ];
+            let (estimator, variant) = (estimators[turn % 5], VARIANTS[turn % 4]);
+            let depth =
+                [of.weights()[1], of.group()[0] * of.window.taps(), batch * of.positions()][pass];
+            let product =
+                Product { size: [0, 0, depth], convolution: Some((of, batch)), estimator, variant };
+            let name =
+                format!("{} {} {batch} x {of:?} {variant:?}", products[pass].0, name_of(estimator));
+            add(
+                "convolution",
+                name,
+                batch * of.positions() * of.out_channels,
+                PLACEMENTS[turn % 3],
+                Box::new(move |rig| exercise(product, rig)),
+            );
+        }
+    }
+    for (pooling, placement) in
+        geometries::poolings().into_iter().zip(PLACEMENTS.into_iter().cycle())
+    {
+        add(
+            "max_pool",
+            format!("{pooling:?}"),
+            1,
+            placement,
+            Box::new(move |rig| units::max_pool(rig, pooling)),
+        );
     }
     let shapes =
         [[1, 1], [3, 7], [0, 5], [5, 0], [40, 64], [37, 300], [2, 2051], [1100, 3], [530, 521]];
-    for (group, pass) in passes::ALL {
+    for (group, pass) in passes::ALL.into_iter().chain(units::ALL) {
         for (shape @ [rows, cols], placement) in
             shapes.into_iter().zip(PLACEMENTS.into_iter().cycle())
         {
-            let run: Run =
-                Box::new(move |device| Rig::compare(device, placement, |rig| pass(rig, shape)));
-            cases.push(Case {
+            add(
                 group,
-                name: format!("{rows}x{cols} {placement:?}"),
-                values: rows * cols,
-                run,
-            });
+                format!("{rows}x{cols}"),
+                rows * cols,
+                placement,
+                Box::new(move |rig| pass(rig, shape)),
+            );
         }
     }
     let known = |&(name, run): &(&str, known::Known)| Case {
@@ -165,8 +211,12 @@ pub fn cases() -> Vec<Case> {
         values: 1,
         run: Box::new(run),
     };
-    cases.extend(known::ALL.iter().map(known));
+    cases.extend(known::ALL.iter().chain(known_layers::ALL).map(known));
     cases
+}
+
+fn name_of(estimator: Option<Estimator>) -> String {
+    estimator.map_or("mean".into(), |estimator| estimator.to_string())
 }
 
 /// Fails, listing the first few, unless each value is within `allowed(want)` of its counterpart.
@@ -177,8 +227,10 @@ fn expect_close(
     cols: usize,
     allowed: impl Fn(f64) -> f64,
 ) -> Result<(), Failure> {
-    let close =
-        |at: usize| got.get(at).is_some_and(|got| (got - want[at]).abs() <= allowed(want[at]));
+    let close = |at: usize| {
+        got.get(at)
+            .is_some_and(|got| *got == want[at] || (got - want[at]).abs() <= allowed(want[at]))
+    };
     let wrong: Vec<_> = (0..want.len()).filter(|&at| !close(at)).collect();
     if wrong.is_empty() {
         return Ok(());

@@ -4,8 +4,8 @@ use super::rig::{Rig, Slot, Tolerance};
 use super::state::{LayerState, State};
 use super::{Failure, NOISE};
 use crate::ops::{
-    Distribution, FillNoise, Gather, Kl, Operands, Posterior, PosteriorGradients, Prepare,
-    PrepareBackward, SampleWeights, Score, Update, UpdatePosterior,
+    Distribution, Divergence, FillNoise, Gather, Kl, KlBackward, Operands, OutputNoise, Posterior,
+    Prepare, PrepareBackward, Prior, SampleWeights, Score, Update, UpdatePosterior, Variance,
 };
 use crate::reference::Matrix;
 use crate::{DType, Loss, Result, Rule, Step, Threshold};
@@ -49,20 +49,59 @@ pub(super) fn weights(rig: &mut Rig, shape: [usize; 2], spread: f64) -> Result<[
     Ok([rig.place(DType::F32, &theta)?, rig.place(DType::F32, &log_sigma2)?])
 }
 
-fn posterior([theta, log_sigma2]: &[Slot; 2]) -> Posterior<'_> {
-    Posterior { theta: theta.view(), log_sigma2: log_sigma2.view() }
+/// Parameters under one form of variance, with their mask.
+struct Family {
+    slots: [Slot; 2],
+    variance: Variance,
+    mask: Option<Threshold>,
 }
 
-fn gradients([d_theta, d_log_sigma2]: &mut [Slot; 2]) -> PosteriorGradients<'_> {
-    PosteriorGradients { d_theta: d_theta.view_mut(), d_log_sigma2: d_log_sigma2.view_mut() }
+impl Family {
+    /// Tied spreads lie on both sides of their limit. A `shared` one has that shape.
+    fn new(
+        rig: &mut Rig,
+        shape: [usize; 2],
+        (variance, mask): (Variance, Option<Threshold>),
+        shared: Option<[usize; 2]>,
+        range: f64,
+    ) -> Result<Self> {
+        let mut slots = weights(rig, shape, if variance == Variance::Free { range } else { 2.0 })?;
+        if let Some(shape) = shared {
+            slots[1] = normals(rig, shape)?;
+        }
+        Ok(Self { slots, variance, mask })
+    }
+
+    /// Every form and mask, or for many weights just Sparse VD's.
+    fn all(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<Vec<Self>> {
+        let free = masks()?.map(|mask| ((Variance::Free, mask), None));
+        let tied =
+            [None, Some([rows, 1]), Some([1, 1])].map(|shared| ((Variance::Tied, None), shared));
+        let forms = free.into_iter().chain(tied).chain([((Variance::Softplus, None), None)]);
+        forms
+            .take(if rows * cols > 100_000 { 1 } else { 7 })
+            .map(|(form, shared)| Self::new(rig, shape, form, shared, 6.0))
+            .collect()
+    }
+
+    fn posterior(&self) -> Posterior<'_> {
+        Posterior {
+            theta: self.slots[0].view(),
+            spread: self.slots[1].view(),
+            variance: self.variance,
+        }
+    }
 }
 
 fn prepare(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
-    for mask in masks()? {
-        let weights = weights(rig, shape, 6.0)?;
-        let (mut w, mut s) = (rig.blank(rig.dtype(), shape)?, rig.blank(rig.dtype(), shape)?);
+    for family in Family::all(rig, shape)? {
+        let (mut w, mut s) = (rig.blank(rig.dtype(), shape)?, rig.blank(rig.noise_dtype(), shape)?);
         let operands = Operands { w: w.view_mut(), s: s.view_mut() };
-        rig.device.prepare(Prepare { posterior: posterior(&weights), mask, operands })?;
+        rig.device.prepare(Prepare {
+            posterior: family.posterior(),
+            mask: family.mask,
+            operands,
+        })?;
         rig.collect("w", &w, Tolerance::Exact)?;
         rig.collect("s", &s, RELATIVE)?;
     }
@@ -70,47 +109,75 @@ fn prepare(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
 }
 
 fn prepare_backward(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
-    for mask in masks()? {
-        let (weights, mut raw) =
-            (weights(rig, shape, 6.0)?, [normals(rig, shape)?, normals(rig, shape)?]);
-        let gradients = gradients(&mut raw);
+    for family in Family::all(rig, shape)? {
+        let (mut dw, mut ds) = (normals(rig, shape)?, normals(rig, shape)?);
+        let (d_theta, d_spread) = (dw.view_mut(), ds.view_mut());
         rig.device.prepare_backward(PrepareBackward {
-            posterior: posterior(&weights),
-            mask,
-            gradients,
+            posterior: family.posterior(),
+            mask: family.mask,
+            d_theta,
+            d_spread,
         })?;
-        rig.collect("d_theta", &raw[0], Tolerance::Exact)?;
-        rig.collect("d_log_sigma2", &raw[1], RELATIVE)?;
+        rig.collect(
+            "d_theta",
+            &dw,
+            if family.variance == Variance::Tied { ABSOLUTE } else { Tolerance::Exact },
+        )?;
+        rig.collect("d_spread", &ds, RELATIVE)?;
     }
     Ok(())
 }
 
-/// Runs with no gradients, with gradients from zero, and with gradients added to others.
-fn kl(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
-    let near_zero = Tolerance::Each { relative: 2e-5, floor: 1e-2 };
-    for (scale, tolerance) in [(0.0, None), (0.0, Some(near_zero)), (1.0, Some(ABSOLUTE))] {
-        let weights = weights(rig, shape, 3.5)?;
-        let start = rig.normals(shape, scale);
-        let mut sums = [rig.place(DType::F32, &start)?, rig.place(DType::F32, &start)?];
+/// The value, gradients on their own, and gradients added to others.
+fn kl(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(), Failure> {
+    let gaussian = Prior::Gaussian { scale: 1.5 };
+    let untied = [Variance::Free, Variance::Softplus]
+        .map(|variance| [(variance, Prior::LogUniform), (variance, gaussian)]);
+    let tied = [Prior::LogUniform, Prior::Cubic, Prior::Bound].map(|prior| (Variance::Tied, prior));
+    for (variance, prior) in
+        untied.concat().into_iter().chain(tied).take(if rows * cols > 100_000 { 1 } else { 7 })
+    {
+        let family = Family::new(
+            rig,
+            shape,
+            (variance, (variance == Variance::Free).then(Threshold::default)),
+            None,
+            3.5,
+        )?;
+        let divergence = Divergence { posterior: family.posterior(), prior, factor: 0.75 };
         let (mut workspace, mut totals) =
             (rig.blank(DType::F64, Kl::WORKSPACE)?, rig.blank(DType::F64, [1, 2])?);
         rig.device.kl(Kl {
-            posterior: posterior(&weights),
-            threshold: Threshold::default(),
-            gradients: tolerance.map(|_| (0.75, gradients(&mut sums))),
+            divergence,
+            mask: family.mask,
             workspace: workspace.view_mut(),
             totals: totals.view_mut(),
         })?;
         // At these sizes the tolerance is under one weight, so the kept count must be exact.
         rig.collect("totals", &totals, Tolerance::Each { relative: 1e-6, floor: 1.0 })?;
-        rig.collect("d_theta", &sums[0], tolerance.unwrap_or(Tolerance::Exact))?;
-        rig.collect("d_log_sigma2", &sums[1], tolerance.unwrap_or(Tolerance::Exact))?;
+        for (accumulate, tolerance) in
+            [(false, Tolerance::Each { relative: 2e-5, floor: 2e-2 }), (true, ABSOLUTE)]
+        {
+            let mut output =
+                || if accumulate { normals(rig, shape) } else { rig.blank(DType::F32, shape) };
+            let (mut d_theta, mut d_spread) =
+                (Some(output()?).filter(|_| variance != Variance::Tied), output()?);
+            rig.device.kl_backward(KlBackward {
+                divergence,
+                d_theta: d_theta.as_mut().map(Slot::view_mut),
+                d_spread: d_spread.view_mut(),
+                accumulate,
+            })?;
+            d_theta.iter().try_for_each(|slot| rig.collect("d_theta", slot, tolerance))?;
+            rig.collect("d_spread", &d_spread, tolerance)?;
+        }
     }
     Ok(())
 }
 
 fn update(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
-    for rule in RULES {
+    for (rule, [weight_decay, ceiling]) in RULES.into_iter().zip([[0.0, f32::INFINITY], [0.3, 0.5]])
+    {
         let value = normals(rig, shape)?;
         let (mut state, gradient) = (State::new(rig, value, rule)?, normals(rig, shape)?);
         let step = Step { rule, learning_rate: 0.5, index: 2 };
@@ -118,6 +185,8 @@ fn update(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
             parameter: state.parameter(),
             gradient: gradient.view(),
             step,
+            weight_decay,
+            ceiling,
         })?;
         state.collect(rig, "value", ABSOLUTE)?;
     }
@@ -129,8 +198,8 @@ fn update_posterior(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
         let (mut layer, dw, ds) =
             (LayerState::new(rig, shape, rule)?, normals(rig, shape)?, normals(rig, shape)?);
         rig.device.update_posterior(UpdatePosterior {
-            dw: dw.view(),
-            ds: ds.view(),
+            d_theta: dw.view(),
+            d_log_sigma2: ds.view(),
             update: layer.step(mask),
         })?;
         layer.collect(rig, ABSOLUTE)?;
@@ -141,11 +210,13 @@ fn update_posterior(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
 fn sample_weights(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
     for with_mean in [true, false] {
         let (w, s) = (rig.integers(shape, -2..3), rig.integers(shape, 0..9).map(|s| s / 4.0));
-        let (mut out, mut weight_r) =
-            (rig.blank(rig.dtype(), shape)?, rig.blank(rig.dtype(), shape)?);
+        let (mut out, mut weight_r) = (
+            rig.blank(if with_mean { rig.dtype() } else { rig.noise_dtype() }, shape)?,
+            rig.blank(rig.noise_dtype(), shape)?,
+        );
         rig.device.sample_weights(SampleWeights {
             w: with_mean.then_some(rig.place(rig.dtype(), &w)?.view()),
-            s: rig.place(rig.dtype(), &s)?.view(),
+            s: rig.place(rig.noise_dtype(), &s)?.view(),
             noise: NOISE,
             out: out.view_mut(),
             weight_r: weight_r.view_mut(),
@@ -192,11 +263,17 @@ fn score(rig: &mut Rig, [rows, cols]: [usize; 2]) -> Result<(), Failure> {
         (Loss::CrossEntropy, rig.normals(shape, 2.0), false),
         (Loss::SquaredError, rig.normals(shape, 2.0), true),
         (Loss::SquaredError, rig.normals(shape, 2.0), false),
+        (Loss::SquaredError, rig.normals(shape, 1.0), true),
+        (Loss::Bernoulli, rig.normals(shape, 3.0), true),
+        (Loss::Bernoulli, rig.integers(shape, -2..3).map(|logit| 1000.0 * logit), false),
     ];
-    for (loss, outputs, with_gradient) in runs {
+    for (turn, (loss, outputs, with_gradient)) in runs.into_iter().enumerate() {
+        let (log_variance, mut shares, noisy) =
+            (normals(rig, [1, shape[1]])?, rig.blank(DType::F32, shape)?, turn == 5);
         let targets = match loss {
             Loss::CrossEntropy => rig.place(DType::U32, &labels)?,
             Loss::SquaredError => rig.place(DType::F32, &values)?,
+            Loss::Bernoulli => rig.place(DType::F32, &values.map(|value| value.clamp(0.0, 1.0)))?,
         };
         let (mut scores, mut gradient) =
             (rig.blank(DType::F32, [rows, 2])?, rig.blank(rig.dtype(), shape)?);
@@ -206,7 +283,14 @@ fn score(rig: &mut Rig, [rows, cols]: [usize; 2]) -> Result<(), Failure> {
             targets: targets.view(),
             scores: scores.view_mut(),
             gradient: with_gradient.then(|| (0.25, gradient.view_mut())),
+            noise: noisy.then(|| OutputNoise {
+                log_variance: log_variance.view(),
+                shares: Some(shares.view_mut()),
+            }),
         })?;
+        if noisy {
+            rig.collect("shares", &shares, ABSOLUTE)?;
+        }
         rig.collect("scores", &scores, ABSOLUTE)?;
         if with_gradient {
             rig.collect("gradient", &gradient, Tolerance::Each { relative: 1e-5, floor: 1e-2 })?;

@@ -5,18 +5,31 @@ use super::rig::{Rig, Slot, Tolerance};
 use super::state::{LayerState, State};
 use super::{Failure, NOISE};
 use crate::ops::{
-    BackwardInput, BackwardUpdate, BackwardWeight, Flipout, Forward, PerExample, Sample, Sampled,
+    BackwardInput, BackwardUpdate, BackwardWeight, Convolution, Flipout, Forward, PerExample,
+    Sample, Sampled,
 };
 use crate::reference::{Matrix, formulas};
-use crate::{Activation, DType, Estimator, Result, Rule, Threshold};
+use crate::{Activation, DType, Estimator, Noise, Result, Rule, Threshold};
 
 /// How a product is exercised.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Product {
     /// The output's rows and columns, and the depth of its sums.
     pub size: [usize; 3],
-    pub estimator: Estimator,
+    /// A convolution and its batch size. They set all shapes, and of `size` only the depth counts.
+    pub convolution: Option<(Convolution, usize)>,
+    /// `None` for the mean.
+    pub estimator: Option<Estimator>,
     pub variant: Variant,
+}
+
+/// The shapes of a layer's input, output, weights, and signs on its inputs.
+#[derive(Clone, Copy)]
+struct Shapes {
+    x: [usize; 2],
+    y: [usize; 2],
+    w: [usize; 2],
+    signs: [usize; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,13 +39,13 @@ pub(super) enum Variant {
     /// Random operands and outputs of the precision's type, with this activation and no optional
     /// operand.
     Bare(Activation),
-    /// Small integers, whose products are exact at every precision.
+    /// Small integers, whose products are exact at every precision. Gradients are added to others.
     Integers,
 }
 
 /// The operands of a layer's noise. Each estimator reads some of them.
 struct Noisy {
-    estimator: Estimator,
+    estimator: Option<Estimator>,
     s: Slot,
     delta: Slot,
     weight_r: Slot,
@@ -49,10 +62,11 @@ impl Noisy {
             output_signs: r,
         };
         match self.estimator {
-            Estimator::Lrt => Sampled::Lrt { r },
-            Estimator::Shared => Sampled::Shared { weight_r },
-            Estimator::Flipout => Sampled::Flipout { flips, weight_r },
-            Estimator::PerExample => Sampled::PerExample(NOISE),
+            None => Sampled::Mean,
+            Some(Estimator::Lrt) => Sampled::Lrt { r },
+            Some(Estimator::Shared) => Sampled::Shared { weight_r },
+            Some(Estimator::Flipout) => Sampled::Flipout { flips, weight_r },
+            Some(Estimator::PerExample) => Sampled::PerExample(NOISE),
         }
     }
 }
@@ -85,24 +99,42 @@ impl Product {
         rig.place(rig.dtype(), &values)
     }
 
-    fn noisy(
-        self,
-        rig: &mut Rig,
-        [batch, outputs, inputs]: [usize; 3],
-        variance: f64,
-    ) -> Result<Noisy> {
-        let weights = [outputs, inputs];
+    fn shapes(self, [batch, outputs, inputs]: [usize; 3]) -> Shapes {
+        let Some((of, batch)) = self.convolution else {
+            return Shapes {
+                x: [batch, inputs],
+                y: [batch, outputs],
+                w: [outputs, inputs],
+                signs: [batch, inputs],
+            };
+        };
+        let [x, y] = [of.input, of.output()].map(|image| [batch, image.iter().product()]);
+        Shapes { x, y, w: of.weights(), signs: [batch, of.input[0]] }
+    }
+
+    fn geometry(self) -> Option<Convolution> {
+        self.convolution.map(|(geometry, _)| geometry)
+    }
+
+    fn noisy(self, rig: &mut Rig, shapes: Shapes, variance: f64) -> Result<Noisy> {
+        let weights = shapes.w;
         let s = match self.variant {
             Variant::Integers => rig.integers(weights, 0..4),
             _ => rig.normals(weights, 1.0).map(|log| log.exp() * variance),
         };
+        let s = rig.place(rig.noise_dtype(), &s)?;
+        let mut operand = |shape, size| {
+            let values = self.values(rig, shape, size);
+            rig.place(rig.noise_dtype(), &values)
+        };
+        let flips = self.estimator == Some(Estimator::Flipout);
         Ok(Noisy {
             estimator: self.estimator,
-            s: rig.place(rig.dtype(), &s)?,
-            delta: self.operand(rig, weights, self.small())?,
-            weight_r: self.operand(rig, weights, 1.0)?,
-            input_signs: self.operand(rig, [batch, inputs], 1.0)?,
-            r: self.operand(rig, [batch, outputs], 1.0)?,
+            s,
+            delta: operand(weights, self.small())?,
+            weight_r: operand(weights, 1.0)?,
+            input_signs: operand(shapes.signs, 1.0)?,
+            r: operand(if flips { [shapes.y[0], weights[0]] } else { shapes.y }, 1.0)?,
         })
     }
 
@@ -120,35 +152,39 @@ impl Product {
 
     /// For an output that holds normal values only if the estimator is one of `noisy`.
     fn tolerance(self, noisy: &[Estimator]) -> Tolerance {
-        let exact = self.variant == Variant::Integers && !noisy.contains(&self.estimator);
+        let exact = self.variant == Variant::Integers
+            && self.estimator.is_none_or(|own| !noisy.contains(&own));
         if exact { Tolerance::Exact } else { Tolerance::Product }
     }
 
     /// `Shared` shows the mean on its own, and `r` the variance.
     pub(super) fn forward(self, rig: &mut Rig) -> Result<(), Failure> {
-        let [batch, outputs, inputs] = self.size;
-        let (x, w) = (
-            self.operand(rig, [batch, inputs], 1.0)?,
-            self.sparse_operand(rig, [outputs, inputs], self.small())?,
-        );
+        let shapes = self.shapes(self.size);
+        let (x, w) =
+            (self.operand(rig, shapes.x, 1.0)?, self.sparse_operand(rig, shapes.w, self.small())?);
         let (noisy, bias) = (
-            self.noisy(rig, self.size, self.small().powi(2))?,
-            self.values(rig, [1, outputs], 1.0),
+            self.noisy(rig, shapes, self.small().powi(2))?,
+            self.values(rig, [1, shapes.w[0]], 1.0),
         );
         let bias = rig.place(DType::F32, &bias)?;
-        let blank = || rig.blank(self.output_dtype(rig), [batch, outputs]);
+        let blank = || rig.blank(self.output_dtype(rig), shapes.y);
         let (mut y, mut r) = (blank()?, blank()?);
+        let noise = Noise {
+            row_offset: NOISE.row_offset / self.geometry().map_or(1, |of| of.positions() as u32),
+            ..NOISE
+        };
         let s = noisy.s.view();
         let sample = match noisy.sampled() {
             Sampled::Lrt { .. } => {
-                Some(Sample::Lrt { s, noise: NOISE, r: self.has_options().then(|| r.view_mut()) })
+                Some(Sample::Lrt { s, noise, r: self.has_options().then(|| r.view_mut()) })
             }
-            Sampled::Shared { .. } => None,
+            Sampled::Mean | Sampled::Shared { .. } => None,
             Sampled::Flipout { flips, .. } => Some(Sample::Flipout(flips)),
             Sampled::PerExample(noise) => Some(Sample::PerExample(PerExample { s, noise })),
         };
         let (bias, activation) = (self.has_options().then(|| bias.view()), self.activation());
         rig.device.forward(Forward {
+            convolution: self.geometry(),
             x: x.view(),
             w: w.view(),
             bias,
@@ -157,7 +193,7 @@ impl Product {
             y: y.view_mut(),
         })?;
         rig.collect("y", &y, self.tolerance(&[Estimator::Lrt, Estimator::PerExample]))?;
-        if self.has_options() && self.estimator == Estimator::Lrt {
+        if self.has_options() && self.estimator == Some(Estimator::Lrt) {
             rig.collect("r", &r, Tolerance::Product)?;
         }
         Ok(())
@@ -165,16 +201,16 @@ impl Product {
 
     pub(super) fn backward_input(self, rig: &mut Rig) -> Result<(), Failure> {
         let ([batch, inputs, outputs], input_activation) = (self.size, self.activation());
-        let (g, w) = (
-            self.sparse_operand(rig, [batch, outputs], 1.0)?,
-            self.operand(rig, [outputs, inputs], self.small())?,
-        );
-        let variance = self.small().powi(if self.estimator == Estimator::Lrt { 1 } else { 2 });
-        let noisy = self.noisy(rig, [batch, outputs, inputs], variance)?;
-        let x =
-            self.values(rig, [batch, inputs], 0.5).map(|x| formulas::activate(input_activation, x));
-        let mut dx = rig.blank(self.output_dtype(rig), [batch, inputs])?;
+        let shapes = self.shapes([batch, outputs, inputs]);
+        let (g, w) =
+            (self.sparse_operand(rig, shapes.y, 1.0)?, self.operand(rig, shapes.w, self.small())?);
+        let variance =
+            self.small().powi(if self.estimator == Some(Estimator::Lrt) { 1 } else { 2 });
+        let noisy = self.noisy(rig, shapes, variance)?;
+        let x = self.values(rig, shapes.x, 0.5).map(|x| formulas::activate(input_activation, x));
+        let mut dx = rig.blank(self.output_dtype(rig), shapes.x)?;
         rig.device.backward_input(BackwardInput {
+            convolution: self.geometry(),
             g: g.view(),
             w: w.view(),
             x: rig.place(rig.dtype(), &x)?.view(),
@@ -188,25 +224,33 @@ impl Product {
 
     pub(super) fn backward_weight(self, rig: &mut Rig) -> Result<(), Failure> {
         let [outputs, inputs, batch] = self.size;
-        let g = self.sparse_operand(rig, [batch, outputs], self.small())?;
-        let (x, noisy) = (
-            self.operand(rig, [batch, inputs], 1.0)?,
-            self.noisy(rig, [batch, outputs, inputs], 1.0)?,
-        );
-        let blank = |rows, cols| rig.blank(DType::F32, [rows, cols]);
+        let shapes = self.shapes([batch, outputs, inputs]);
+        let g = self.sparse_operand(rig, shapes.y, self.small())?;
+        let (x, noisy) = (self.operand(rig, shapes.x, 1.0)?, self.noisy(rig, shapes, 1.0)?);
+        let accumulate = self.variant == Variant::Integers;
+        let mut output = |shape| {
+            let before =
+                rig.integers(shape, -3..4).map(|value| if accumulate { value } else { f64::NAN });
+            rig.place(DType::F32, &before)
+        };
         let (mut dw, mut ds, mut db) =
-            (blank(outputs, inputs)?, blank(outputs, inputs)?, blank(1, outputs)?);
+            (output(shapes.w)?, output(shapes.w)?, output([1, shapes.w[0]])?);
+        let wants_ds = self.has_options() || self.estimator.is_some();
         rig.device.backward_weight(BackwardWeight {
+            convolution: self.geometry(),
             g: g.view(),
             x: x.view(),
             s: noisy.s.view(),
             sampled: noisy.sampled(),
             dw: dw.view_mut(),
-            ds: ds.view_mut(),
+            ds: wants_ds.then(|| ds.view_mut()),
+            accumulate,
             db: self.has_options().then(|| db.view_mut()),
         })?;
         rig.collect("dw", &dw, self.tolerance(&[]))?;
-        rig.collect("ds", &ds, self.tolerance(&[Estimator::PerExample]))?;
+        if wants_ds {
+            rig.collect("ds", &ds, self.tolerance(&[Estimator::PerExample]))?;
+        }
         if self.has_options() {
             rig.collect("db", &db, self.tolerance(&[]))?;
         }
@@ -224,7 +268,7 @@ impl Product {
         let g = this.sparse_operand(rig, [batch, outputs], self.small())?;
         let (x, noisy) = (
             this.operand(rig, [batch, inputs], 1.0)?,
-            this.noisy(rig, [batch, outputs, inputs], 1.0)?,
+            this.noisy(rig, this.shapes([batch, outputs, inputs]), 1.0)?,
         );
         let rule =
             if self.variant == Variant::Full { Rule::ADAM } else { Rule::Sgd { momentum: 0.9 } };
@@ -232,7 +276,7 @@ impl Product {
             (LayerState::new(rig, [outputs, inputs], rule)?, normals(rig, [1, outputs])?);
         let (mut bias, variances) =
             (State::new(rig, bias, rule)?, rig.integers([outputs, inputs], 1..5));
-        layer.s = rig.place(rig.dtype(), &variances)?;
+        layer.s = rig.place(rig.noise_dtype(), &variances)?;
         rig.device.backward_update(BackwardUpdate {
             g: g.view(),
             x: x.view(),

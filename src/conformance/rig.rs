@@ -105,6 +105,11 @@ impl Rig {
         self.device.precision().dtype()
     }
 
+    /// That of the second product's own operands.
+    pub(super) fn noise_dtype(&self) -> DType {
+        self.device.precision().of_noise().dtype()
+    }
+
     pub(super) fn normals(&mut self, shape: [usize; 2], deviation: f64) -> Matrix {
         Matrix::from_fn(shape, |_, _| deviation * self.random.sample::<f64, _>(StandardNormal))
     }
@@ -160,11 +165,15 @@ fn root_mean_square(values: impl ExactSizeIterator<Item = f64>) -> f64 {
 impl Output {
     fn check(&self, reference: &Self, norm_wise: f64) -> Result<(), Failure> {
         let (got, want) = (self.values.values(), reference.values.values());
-        // Two values that differ by nothing much can still round to neighbours in bf16.
-        let storage = if self.dtype == DType::Bf16 { f64::from(half::bf16::EPSILON) } else { 0.0 };
+        // Two values that differ by nothing much can still round to neighbours in 16 bits.
+        let (storage, smallest) = match self.dtype {
+            DType::Bf16 => (f64::from(half::bf16::EPSILON), 0.0),
+            DType::F16 => (half::f16::EPSILON.into(), half::f16::MIN_POSITIVE.into()),
+            _ => (0.0, 0.0),
+        };
         let (relative, floor) = match self.tolerance {
             Tolerance::Exact => (0.0, 0.0),
-            Tolerance::Each { relative, floor } => (relative.max(storage), floor),
+            Tolerance::Each { relative, floor } => (relative.max(storage), floor.max(smallest)),
             Tolerance::Product => {
                 // The floor keeps a lone output that happens to cancel from setting the scale.
                 let (bound, scale) = (

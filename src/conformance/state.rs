@@ -55,7 +55,7 @@ impl LayerState {
             theta,
             log_sigma2,
             w: rig.blank(rig.dtype(), shape)?,
-            s: rig.blank(rig.dtype(), shape)?,
+            s: rig.blank(rig.noise_dtype(), shape)?,
             rule,
         })
     }
@@ -69,7 +69,7 @@ impl LayerState {
             kl_weight: 0.5,
             mask,
             step: Step { rule: self.rule, learning_rate: 0.05, index: 700 },
-            operands: Operands { w: self.w.view_mut(), s: self.s.view_mut() },
+            operands: Some(Operands { w: self.w.view_mut(), s: self.s.view_mut() }),
         }
     }
 

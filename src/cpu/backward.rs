@@ -5,7 +5,7 @@ use fearless_simd::prelude::*;
 
 use super::dense::STRIP;
 use super::gemm::{Left, multiply};
-use super::lanes::{ALL, LANES, Lanes, for_lanes, load, store, times, transpose};
+use super::lanes::{ALL, LANES, for_lanes, keep, load, store, times, total, transpose};
 use super::math::activate_backward;
 use super::optimise::PosteriorTile;
 use super::pack::Right;
@@ -28,11 +28,11 @@ fn column_unit(sampled: Sampled<'_>) -> usize {
 }
 
 /// What `g` is multiplied by to make `h`, the left operand of the second product.
-fn gradient_factor(sampled: Sampled<'_>) -> Option<View<'_>> {
+pub(super) fn gradient_factor(sampled: Sampled<'_>) -> Option<View<'_>> {
     match sampled {
         Sampled::Lrt { r } => Some(r),
         Sampled::Flipout { flips, .. } => Some(flips.output_signs),
-        Sampled::Shared { .. } | Sampled::PerExample(_) => None,
+        Sampled::Mean | Sampled::Shared { .. } | Sampled::PerExample(_) => None,
     }
 }
 
@@ -61,7 +61,10 @@ impl Cpu {
     }
 
     pub(super) fn run_backward_input(&self, op: BackwardInput<'_>) -> Result<()> {
-        let BackwardInput { g, w, s, x, sampled, input_activation, dx } = op;
+        if let Some(convolution) = op.convolution {
+            return self.convolve_back(convolution, op);
+        }
+        let BackwardInput { g, w, s, x, sampled, input_activation, dx, .. } = op;
         let mut shared = Scratch::take(&SHARED);
         let [h] = shared.matrices(g.shape())?;
         let h = gradient_factor(sampled).map_or(Ok(g), |factor| self.run_times(g, factor, h))?;
@@ -75,15 +78,38 @@ impl Cpu {
     }
 
     pub(super) fn run_backward_weight(&self, op: BackwardWeight<'_>) -> Result<()> {
-        let BackwardWeight { g, x, s, sampled, dw, ds, db } = op;
+        if let Some(convolution) = op.convolution {
+            return self.correlate(convolution, op);
+        }
+        let BackwardWeight { g, x, s, sampled, dw, ds, db, accumulate, .. } = op;
         let mut scratch = [&SHARED, &SHARED_INPUT].map(Scratch::take);
         let inputs = self.weight_inputs(&mut scratch, [g, x], sampled)?;
         if let Some(mut db) = db {
-            dispatch!(self.level, simd => sum_rows(simd, inputs.g.matrix(), db.row(0)));
+            dispatch!(self.level, simd => sum_rows(simd, inputs.g.matrix(), db.row(0), accumulate));
         }
         let (threads, size) = self.backward_tiling(sampled, dw.shape(), g.shape()[0], TILE);
-        self.pool.run(threads, dw.tiles(size).zip(ds.tiles(size)), |(dw, ds)| {
-            self.weight_tile(&inputs, dw.of(s), dw, ds)
+        let mut ds = ds.map(|ds| ds.tiles(size));
+        let tiles = dw.tiles(size).map(|dw| (dw, ds.as_mut().and_then(Iterator::next)));
+        self.pool.run(threads, tiles, |(mut dw, ds)| {
+            let s = dw.of(s);
+            if !accumulate {
+                return self.weight_tile(&inputs, s, dw, ds);
+            }
+            let mut sums = Scratch::take(&SUMS);
+            let [mut first, mut second] = sums.matrices(dw.out.shape())?;
+            let [own, other] = [first.reborrow(), second.reborrow()].map(|out| Tile {
+                rows: dw.rows.clone(),
+                cols: dw.cols.clone(),
+                out,
+            });
+            self.weight_tile(&inputs, s, own, Some(other))?;
+            dispatch!(self.level, simd => {
+                keep(simd, first.view(), &mut dw.out, true);
+                if let Some(mut ds) = ds {
+                    keep(simd, second.view(), &mut ds.out, true);
+                }
+            });
+            Ok(())
         })
     }
 
@@ -94,8 +120,8 @@ impl Cpu {
         if let Some(parameter) = bias {
             let mut sums = Scratch::take(&SUMS);
             let [mut db] = sums.matrices(parameter.value.shape())?;
-            dispatch!(self.level, simd => sum_rows(simd, inputs.g.matrix(), db.row(0)));
-            self.run_update(Update { parameter, gradient: db.view(), step: update.step })?;
+            dispatch!(self.level, simd => sum_rows(simd, inputs.g.matrix(), db.row(0), false));
+            self.run_update(Update::plain(parameter, db.view(), update.step))?;
         }
         let (threads, size) = self.backward_tiling(
             sampled,
@@ -105,19 +131,19 @@ impl Cpu {
         );
         self.pool.run(threads, PosteriorTile::all(update, size), |tile| {
             let (mut sums, [rows, cols]) = (Scratch::take(&SUMS), tile.place());
-            let [mut dw, mut ds] = sums.matrices(tile.s.shape())?;
+            let [mut dw, mut ds] = sums.matrices([rows.len(), cols.len()])?;
             let strips = [usize::MAX, TILE[1].next_multiple_of(column_unit(sampled))];
             for (dw, ds) in dw.reborrow().tiles(strips).zip(ds.reborrow().tiles(strips)) {
                 let (s, cols) =
-                    (dw.of(tile.s.view()), cols.start + dw.cols.start..cols.start + dw.cols.end);
+                    (dw.of(tile.s()), cols.start + dw.cols.start..cols.start + dw.cols.end);
                 let [dw, ds] = [dw.out, ds.out].map(|out| Tile {
                     rows: rows.clone(),
                     cols: cols.clone(),
                     out,
                 });
-                self.weight_tile(&inputs, s, dw, ds)?;
+                self.weight_tile(&inputs, s, dw, Some(ds))?;
             }
-            self.update_tile(tile, [dw.view(), ds.view()]);
+            self.update_tile(tile, [dw.view(), ds.view()], true);
             Ok(())
         })
     }
@@ -128,7 +154,7 @@ impl Cpu {
         inputs: &Inputs<'_>,
         s: View<'_>,
         dw: Tile<'_>,
-        ds: Tile<'_>,
+        ds: Option<Tile<'_>>,
     ) -> Result<()> {
         dispatch!(self.level, simd => inputs.weight_tile(simd, s, dw, ds))
     }
@@ -192,7 +218,7 @@ impl<'a> Inputs<'a> {
         let [mut firsts, mut seconds] = scratch.matrices([rows, cols.next_multiple_of(LANES)])?;
         tile_product(simd, &dx, (self.g, w), firsts.reborrow())?;
         match self.sampled {
-            Sampled::Shared { .. } => {}
+            Sampled::Mean | Sampled::Shared { .. } => {}
             Sampled::Lrt { .. } => tile_product(simd, &dx, (self.h, s), seconds.reborrow())?,
             Sampled::Flipout { flips, .. } => {
                 tile_product(simd, &dx, (self.h, flips.delta), seconds.reborrow())?;
@@ -213,7 +239,7 @@ impl<'a> Inputs<'a> {
             for_lanes!(at in cols => {
                 let (x, first) = (load(simd, x, at), load(simd, firsts, at));
                 let gradient = match self.sampled {
-                    Sampled::Shared { .. } => first,
+                    Sampled::Mean | Sampled::Shared { .. } => first,
                     Sampled::Lrt { .. } => (x + x).mul_add(load(simd, seconds, at), first),
                     _ => first + load(simd, seconds, at),
                 };
@@ -229,14 +255,16 @@ impl<'a> Inputs<'a> {
         simd: S,
         s: View<'_>,
         mut dw: Tile<'_>,
-        mut ds: Tile<'_>,
+        ds: Option<Tile<'_>>,
     ) -> Result<()> {
-        tile_product(simd, &ds, (self.g, self.x), dw.out.reborrow())?;
+        let x =
+            Right { matrix: self.x.block(ALL, dw.cols.clone()), transposed: false, squared: false };
+        multiply(simd, self.g.rows(dw.rows.clone()), x, dw.out.reborrow())?;
+        let Some(mut ds) = ds else { return Ok(()) };
         match self.sampled {
+            Sampled::Mean => (0..ds.rows.len()).for_each(|i| ds.out.row::<f32>(i).fill(0.0)),
             Sampled::Lrt { .. } => {
-                let x =
-                    Right { matrix: self.x.block(ALL, ds.cols), transposed: false, squared: true };
-                multiply(simd, self.h.rows(ds.rows), x, ds.out)?;
+                multiply(simd, self.h.rows(ds.rows), Right { squared: true, ..x }, ds.out)?
             }
             Sampled::Shared { weight_r } => {
                 times(simd, Some(dw.out.view()), dw.of(weight_r), &mut ds.out)
@@ -258,10 +286,8 @@ impl<'a> Inputs<'a> {
 }
 
 #[inline(always)]
-fn sum_rows<S: Simd>(simd: S, matrix: View<'_>, out: &mut [f32]) {
+fn sum_rows<S: Simd>(simd: S, matrix: View<'_>, out: &mut [f32], accumulate: bool) {
     for (i, out) in out.iter_mut().enumerate() {
-        let (row, mut sum) = (matrix.row(i), Lanes::splat(simd, 0.0));
-        for_lanes!(at in row.len() => { sum += load(simd, row, at) });
-        *out = sum.reduce_sum();
+        *out = total(simd, matrix.row(i)) + if accumulate { *out } else { 0.0 };
     }
 }

@@ -4,10 +4,10 @@ use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
 use super::Cpu;
-use super::lanes::{LANES, Lanes, for_lanes, load, store};
-use super::math::{exp, zero_where};
+use super::lanes::{Lanes, for_lanes, load, past_end, store};
+use super::math::{exp, softplus, zero_where};
 use super::tiling::COPY_WORK;
-use crate::ops::{Gather, Loss, Score};
+use crate::ops::{Gather, Loss, OutputNoise, Score};
 use crate::{DType, Result};
 
 impl Cpu {
@@ -24,13 +24,20 @@ impl Cpu {
 
     pub(super) fn run_score(&self, op: Score<'_>) -> Result<()> {
         let (threads, [height, _]) = self.row_tiling(op.outputs.shape(), 4 * COPY_WORK);
-        let (Score { loss, outputs, targets, scores, gradient }, size) = (op, [height, usize::MAX]);
+        let (Score { loss, outputs, targets, scores, gradient, noise }, size) =
+            (op, [height, usize::MAX]);
+        let mut noise =
+            noise.map(|noise| (noise.log_variance, noise.shares.map(|all| all.tiles(size))));
         let mut gradients =
             gradient.map(|(factor, all)| all.tiles(size).map(move |tile| (factor, tile.out)));
         let parts = scores.tiles(size).map(|tile| {
             let gradient = gradients.as_mut().and_then(Iterator::next);
             let [outputs, targets] = [outputs, targets].map(|view| view.rows(tile.rows.clone()));
-            Score { loss, outputs, targets, scores: tile.out, gradient }
+            let noise = noise.as_mut().map(|(log_variance, shares)| OutputNoise {
+                log_variance: *log_variance,
+                shares: shares.as_mut().and_then(Iterator::next).map(|tile| tile.out),
+            });
+            Score { loss, outputs, targets, scores: tile.out, gradient, noise }
         });
         self.pool.run(threads, parts, |part| {
             dispatch!(self.level, simd => score(simd, part));
@@ -68,7 +75,13 @@ fn score<S: Simd>(simd: S, mut op: Score<'_>) {
             Loss::CrossEntropy => {
                 cross_entropy(simd, outputs, op.targets.row::<u32>(i)[0] as usize, gradient)
             }
-            Loss::SquaredError => squared_error(simd, outputs, op.targets.row(i), gradient),
+            Loss::SquaredError => {
+                let noise = op.noise.as_mut().map(|noise| {
+                    (noise.log_variance.row(0), noise.shares.as_mut().map(|all| all.row(i)))
+                });
+                squared_error(simd, outputs, op.targets.row(i), gradient, noise)
+            }
+            Loss::Bernoulli => bernoulli(simd, outputs, op.targets.row(i), gradient),
         };
         op.scores.row(i).copy_from_slice(&scores);
     }
@@ -77,10 +90,8 @@ fn score<S: Simd>(simd: S, mut op: Score<'_>) {
 /// exp(logit − largest), with zeros past the end and in place of values that would go subnormal.
 #[inline(always)]
 fn likelihoods<S: Simd>(simd: S, logits: &[f32], at: usize, largest: f32) -> Lanes<S> {
-    let past_end =
-        Lanes::from_fn(simd, |lane| lane as f32).simd_ge((logits.len() - at).min(LANES) as f32);
     let shifted = load(simd, logits, at) - largest;
-    zero_where(past_end | shifted.simd_lt(-50.0), exp(shifted))
+    zero_where(past_end(simd, logits.len(), at) | shifted.simd_lt(-50.0), exp(shifted))
 }
 
 #[inline(always)]
@@ -113,14 +124,47 @@ fn squared_error<S: Simd>(
     outputs: &[f32],
     targets: &[f32],
     mut gradient: Option<(f32, &mut [f32])>,
+    mut noise: Option<(&[f32], Option<&mut [f32]>)>,
 ) -> [f32; 2] {
-    let mut sums = Lanes::splat(simd, 0.0);
+    let [mut losses, mut errors] = [Lanes::splat(simd, 0.0); 2];
+    let factor = gradient.as_ref().map_or(0.0, |(factor, _)| *factor);
     for_lanes!(at in outputs.len() => {
         let residual = load(simd, outputs, at) - load(simd, targets, at);
-        sums = residual.mul_add(residual, sums);
-        if let Some((factor, gradient)) = &mut gradient {
-            store(residual * *factor, gradient, at);
+        let mut slope = residual;
+        if let Some((log_variance, shares)) = &mut noise {
+            let log_variance = load(simd, log_variance, at);
+            slope *= exp(-log_variance);
+            losses += log_variance;
+            if let Some(shares) = shares {
+                store((slope * residual).mul_add(-0.5 * factor, 0.5 * factor), shares, at);
+            }
+        }
+        (losses, errors) = (slope.mul_add(residual, losses), residual.mul_add(residual, errors));
+        if let Some((_, gradient)) = &mut gradient {
+            store(slope * factor, gradient, at);
         }
     });
-    [0.5 * sums.reduce_sum(), sums.reduce_sum()]
+    let constant = noise.map_or(0.0, |_| outputs.len() as f32 * std::f32::consts::TAU.ln());
+    [0.5 * (losses.reduce_sum() + constant), errors.reduce_sum()]
+}
+
+#[inline(always)]
+fn bernoulli<S: Simd>(
+    simd: S,
+    logits: &[f32],
+    targets: &[f32],
+    mut gradient: Option<(f32, &mut [f32])>,
+) -> [f32; 2] {
+    let (mut losses, mut wrong) = (Lanes::splat(simd, 0.0), 0);
+    for_lanes!(at in logits.len() => {
+        let (logit, target) = (load(simd, logits, at), load(simd, targets, at));
+        let [total, sigmoid] = softplus(logit);
+        losses += zero_where(past_end(simd, logits.len(), at), total - logit * target);
+        wrong += (logit.simd_gt(0.0) ^ target.simd_gt(0.5)).to_bitmask().count_ones();
+        if let Some((factor, gradient)) = &mut gradient {
+            // A sigmoid far below any target would go subnormal.
+            store((zero_where(logit.simd_lt(-50.0), sigmoid) - target) * *factor, gradient, at);
+        }
+    });
+    [losses.reduce_sum(), wrong as f32 / logits.len() as f32]
 }

@@ -14,7 +14,7 @@ use super::tiling::{NOISE_WORK, TILE};
 use super::{Cpu, noise, per_example};
 use crate::ops::{Flipout, Forward, PerExample, Sample};
 use crate::tensor::Tile;
-use crate::{Activation, Noise, Result, View};
+use crate::{Activation, Noise, Result, View, ViewMut};
 
 /// The inputs of the noise.
 #[derive(Clone, Copy)]
@@ -34,6 +34,9 @@ struct Layer<'a> {
 
 impl Cpu {
     pub(super) fn run_forward(&self, op: Forward<'_>) -> Result<()> {
+        if let Some(convolution) = op.convolution {
+            return self.convolve(convolution, op);
+        }
         let ([batch, outputs], mut work) = (op.y.shape(), op.x.shape()[1]);
         let (mut shared, mut r) = (Scratch::take(&SHARED), None);
         let term = match op.sample {
@@ -85,11 +88,18 @@ impl Layer<'_> {
             multiply(simd, weights.rows(y.cols.clone()), x, out)
         };
         product(self.w, self.x, false, means.reborrow())?;
-        match self.term {
-            None => {}
+        let second = match self.term {
+            None => Second::Unused,
             Some(Term::Lrt { s, noise }) => {
                 product(Left::dense(s), self.x, true, seconds.reborrow())?;
-                noise::fill_transposed(simd, noise, y.rows.start, y.cols.clone(), &mut randoms);
+                noise::fill_transposed::<S, true>(
+                    simd,
+                    noise,
+                    [y.rows.start, 0],
+                    y.cols.clone(),
+                    &mut randoms,
+                );
+                Second::Variance
             }
             Some(Term::Flipout { flips, flipped_x }) => {
                 product(Left::dense(flips.delta), flipped_x, false, seconds.reborrow())?;
@@ -98,6 +108,7 @@ impl Layer<'_> {
                     y.of(flips.output_signs),
                     randoms.reborrow().block(ALL, 0..batch),
                 );
+                Second::Signed
             }
             Some(Term::PerExample(each)) => {
                 per_example::forward(
@@ -107,32 +118,57 @@ impl Layer<'_> {
                     [y.rows.clone(), y.cols.clone()],
                     &mut seconds,
                 )?;
+                Second::Noise
             }
-        }
-        for (i, output) in y.cols.enumerate() {
-            let bias = self.bias.map_or(0.0, |bias| bias.row(0)[output]);
-            let (means, seconds, randoms) = (means.row(i), seconds.row(i), randoms.row(i));
-            for at in (0..padded).step_by(LANES) {
-                let mut value = load(simd, means, at) + bias;
-                match self.term {
-                    None => {}
-                    Some(Term::Lrt { .. }) => {
-                        let [noise, r] = draw(load(simd, seconds, at), load(simd, randoms, at));
-                        value += noise;
-                        store(r, seconds, at);
-                    }
-                    Some(Term::Flipout { .. }) => {
-                        value += load(simd, seconds, at) * load(simd, randoms, at)
-                    }
-                    Some(Term::PerExample(_)) => value += load(simd, seconds, at),
-                }
-                store(activate(self.activation, value), means, at);
-            }
-        }
+        };
+        let bias = self.bias.map(|bias| &bias.row(0)[y.cols]);
+        finish(simd, second, bias, self.activation, [&mut means, &mut seconds, &mut randoms]);
         transpose::<S, false>(simd, means.view().block(ALL, 0..batch), y.out);
         if let Some(r) = r {
             transpose::<S, false>(simd, seconds.view().block(ALL, 0..batch), r.out);
         }
         Ok(())
+    }
+}
+
+/// What a tile's second sums hold.
+#[derive(Clone, Copy)]
+pub(super) enum Second {
+    Unused,
+    /// They scale the random values, and are replaced by `r`.
+    Variance,
+    /// Noise, but for the random signs.
+    Signed,
+    Noise,
+}
+
+/// The epilogue, on matrices with a row for each output and whole vectors in each row. It leaves
+/// the outputs in `means`.
+#[inline(always)]
+pub(super) fn finish<S: Simd>(
+    simd: S,
+    second: Second,
+    bias: Option<&[f32]>,
+    activation: Activation,
+    [means, seconds, randoms]: [&mut ViewMut<'_>; 3],
+) {
+    let [outputs, padded] = means.shape();
+    for i in 0..outputs {
+        let bias = bias.map_or(0.0, |bias| bias[i]);
+        let (means, seconds, randoms) = (means.row(i), seconds.row(i), randoms.row(i));
+        for at in (0..padded).step_by(LANES) {
+            let mut value = load(simd, means, at) + bias;
+            match second {
+                Second::Unused => {}
+                Second::Variance => {
+                    let [noise, r] = draw(load(simd, seconds, at), load(simd, randoms, at));
+                    value += noise;
+                    store(r, seconds, at);
+                }
+                Second::Signed => value += load(simd, seconds, at) * load(simd, randoms, at),
+                Second::Noise => value += load(simd, seconds, at),
+            }
+            store(activate(activation, value), means, at);
+        }
     }
 }

@@ -57,12 +57,23 @@ pub(super) fn multiply<S: Simd>(
     right: Right<'_>,
     out: ViewMut<'_>,
 ) -> Result<()> {
+    multiply_onto(simd, left, right, out, false)
+}
+
+/// As [`multiply`], but with `accumulate` it adds to `out`.
+pub(super) fn multiply_onto<S: Simd>(
+    simd: S,
+    left: Left<'_>,
+    right: Right<'_>,
+    out: ViewMut<'_>,
+    accumulate: bool,
+) -> Result<()> {
     multiply_in::<S, S::f32s>(
         simd,
         S::f32s::LEN == 16 || cfg!(target_arch = "aarch64"),
         left,
         right,
-        out,
+        (out, accumulate),
     )
 }
 
@@ -73,7 +84,7 @@ fn multiply_in<S: Simd, V: Register<S>>(
     has_32_registers: bool,
     left: Left<'_>,
     right: Right<'_>,
-    out: ViewMut<'_>,
+    out: (ViewMut<'_>, bool),
 ) -> Result<()> {
     macro_rules! with {
         ($kernel:ident, $width:literal) => {
@@ -101,7 +112,7 @@ fn passes<S: Simd, V: Register<S>, const WIDTH: usize>(
     simd: S,
     left: View<'_>,
     right: Right<'_>,
-    mut out: ViewMut<'_>,
+    (mut out, accumulate): (ViewMut<'_>, bool),
     max_depth: usize,
     sweep: Sweep<S>,
 ) -> Result<()> {
@@ -109,7 +120,7 @@ fn passes<S: Simd, V: Register<S>, const WIDTH: usize>(
     assert!(shape[0] == depth && out.shape()[0] == rows && out.shape()[1] >= shape[1]);
     let cols = shape[1].next_multiple_of(V::LEN).min(out.shape()[1]);
     if depth == 0 {
-        (0..rows).for_each(|row| out.row::<f32>(row).fill(0.0));
+        (0..rows).filter(|_| !accumulate).for_each(|row| out.row::<f32>(row).fill(0.0));
         return Ok(());
     }
     let pass = depth.div_ceil(depth.div_ceil(max_depth)).next_multiple_of(LANES);
@@ -123,7 +134,7 @@ fn passes<S: Simd, V: Register<S>, const WIDTH: usize>(
             left.block(0..rows, depths),
             panels,
             out.reborrow().block(0..rows, 0..cols),
-            start > 0,
+            accumulate || start > 0,
         );
     }
     Ok(())
@@ -159,7 +170,7 @@ mod tests {
                 has_32_registers,
                 left,
                 Right { matrix, transposed, squared: false },
-                out,
+                (out, false),
             )
             .unwrap();
             let b = |k, j| b[if transposed { j * depth + k } else { k * cols + j }];

@@ -111,6 +111,38 @@ pub(super) fn times<S: Simd>(simd: S, a: Option<View<'_>>, b: View<'_>, out: &mu
     }
 }
 
+/// `out += values`, over the columns of `values`.
+#[inline(always)]
+pub(super) fn add<S: Simd>(simd: S, values: &[f32], out: &mut [f32]) {
+    let out = &mut out[..values.len()];
+    for_lanes!(at in values.len() => { store(load(simd, out, at) + load(simd, values, at), out, at) });
+}
+
+/// Copies a matrix, or adds it to what is there.
+#[inline(always)]
+pub(super) fn keep<S: Simd>(simd: S, values: View<'_>, out: &mut ViewMut<'_>, accumulate: bool) {
+    for i in 0..values.shape()[0] {
+        if accumulate {
+            add(simd, values.row(i), out.row(i))
+        } else {
+            out.row::<f32>(i).copy_from_slice(values.row(i))
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn total<S: Simd>(simd: S, values: &[f32]) -> f32 {
+    let mut sum = Lanes::splat(simd, 0.0);
+    for_lanes!(at in values.len() => { sum += load(simd, values, at) });
+    sum.reduce_sum()
+}
+
+/// The lanes from `at` on that lie past the end of a row.
+#[inline(always)]
+pub(super) fn past_end<S: Simd>(simd: S, len: usize, at: usize) -> fearless_simd::mask32x16<S> {
+    Lanes::from_fn(simd, |lane| lane as f32).simd_ge((len - at).min(LANES) as f32)
+}
+
 /// `to = fromᵀ`, squared if `SQUARE`.
 #[inline(always)]
 pub(super) fn transpose<S: Simd, const SQUARE: bool>(simd: S, from: View<'_>, mut to: ViewMut<'_>) {

@@ -95,6 +95,16 @@ pub(super) fn ln_1p<S: Simd>(x: Lanes<S>) -> Lanes<S> {
     ln(sum) + (x - (sum - 1.0)) / sum
 }
 
+/// ln(1 + exp x), and its derivative, the sigmoid.
+#[inline(always)]
+pub(super) fn softplus<S: Simd>(x: Lanes<S>) -> [Lanes<S>; 2] {
+    let (small, negative) = (exp(-x.abs()), x.simd_lt(0.0));
+    [
+        zero_where(negative, x) + ln_1p(small),
+        negative.select(small, Lanes::splat(x.simd, 1.0)) / (small + 1.0),
+    ]
+}
+
 /// `radius` times the cosine and sine of 2π·`turns`, within 1e-6, for `turns` in [-½, ½].
 #[inline(always)]
 pub(super) fn polar<S: Simd>(radius: Lanes<S>, turns: Lanes<S>) -> [Lanes<S>; 2] {

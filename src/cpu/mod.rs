@@ -5,12 +5,15 @@
 
 mod backward;
 mod batch;
+mod convolution;
 mod dense;
+mod families;
 mod forward;
 mod gemm;
 mod lanes;
 mod level;
 mod math;
+mod max_pool;
 mod noise;
 mod optimise;
 mod pack;
@@ -20,16 +23,14 @@ mod pool;
 mod scratch;
 mod sparse;
 mod tiling;
+mod units;
 mod weights;
 
 use fearless_simd::Level;
 pub use level::SimdLevel;
 
 use crate::error::require;
-use crate::ops::{
-    Backend, BackwardInput, BackwardUpdate, BackwardWeight, FillNoise, Forward, Gather, Kl,
-    Prepare, PrepareBackward, SampleWeights, Score, Update, UpdatePosterior,
-};
+use crate::ops::{self, Backend};
 use crate::{Error, Precision, Result};
 use pool::Pool;
 
@@ -67,6 +68,15 @@ impl Cpu {
     }
 }
 
+/// Each op is written beside its kernels, and has one precision.
+macro_rules! run_each {
+    ($($name:ident($arguments:ident) by $method:ident;)+) => {
+        $(fn $name(&self, op: ops::$arguments<'_>, _: Precision) -> Result<()> {
+            self.$method(op)
+        })+
+    };
+}
+
 impl Backend for Cpu {
     fn name(&self) -> String {
         "cpu".into()
@@ -81,55 +91,26 @@ impl Backend for Cpu {
         &[Precision::F32]
     }
 
-    fn prepare(&self, op: Prepare<'_>, _: Precision) -> Result<()> {
-        self.run_prepare(op)
-    }
-
-    fn prepare_backward(&self, op: PrepareBackward<'_>, _: Precision) -> Result<()> {
-        self.run_prepare_backward(op)
-    }
-
-    fn forward(&self, op: Forward<'_>, _: Precision) -> Result<()> {
-        self.run_forward(op)
-    }
-
-    fn backward_input(&self, op: BackwardInput<'_>, _: Precision) -> Result<()> {
-        self.run_backward_input(op)
-    }
-
-    fn backward_weight(&self, op: BackwardWeight<'_>, _: Precision) -> Result<()> {
-        self.run_backward_weight(op)
-    }
-
-    fn backward_update(&self, op: BackwardUpdate<'_>, _: Precision) -> Result<()> {
-        self.run_backward_update(op)
-    }
-
-    fn kl(&self, op: Kl<'_>, _: Precision) -> Result<()> {
-        self.run_kl(op)
-    }
-
-    fn update(&self, op: Update<'_>, _: Precision) -> Result<()> {
-        self.run_update(op)
-    }
-
-    fn update_posterior(&self, op: UpdatePosterior<'_>, _: Precision) -> Result<()> {
-        self.run_update_posterior(op)
-    }
-
-    fn sample_weights(&self, op: SampleWeights<'_>, _: Precision) -> Result<()> {
-        self.run_sample_weights(op)
-    }
-
-    fn fill_noise(&self, op: FillNoise<'_>, _: Precision) -> Result<()> {
-        self.run_fill_noise(op)
-    }
-
-    fn gather(&self, op: Gather<'_>, _: Precision) -> Result<()> {
-        self.run_gather(op)
-    }
-
-    fn score(&self, op: Score<'_>, _: Precision) -> Result<()> {
-        self.run_score(op)
+    run_each! {
+        prepare(Prepare) by run_prepare;
+        prepare_backward(PrepareBackward) by run_prepare_backward;
+        forward(Forward) by run_forward;
+        backward_input(BackwardInput) by run_backward_input;
+        backward_weight(BackwardWeight) by run_backward_weight;
+        backward_update(BackwardUpdate) by run_backward_update;
+        kl(Kl) by run_kl;
+        kl_backward(KlBackward) by run_kl_backward;
+        update(Update) by run_update;
+        update_posterior(UpdatePosterior) by run_update_posterior;
+        sample_weights(SampleWeights) by run_sample_weights;
+        fill_noise(FillNoise) by run_fill_noise;
+        dropout(Dropout) by run_dropout;
+        dropout_backward(DropoutBackward) by run_dropout_backward;
+        max_pool(MaxPool) by run_max_pool;
+        max_pool_backward(MaxPoolBackward) by run_max_pool_backward;
+        sum(Sum) by run_sum;
+        convert(Convert) by run_convert;
+        gather(Gather) by run_gather;
+        score(Score) by run_score;
     }
 }

@@ -17,7 +17,7 @@ use crate::{Noise, Result, View, ViewMut};
 
 const SIGNS_PER_CALL: usize = 128;
 /// A tile of noise: one row per lane, and few enough columns to stay in the L1 cache.
-const TILE: [usize; 2] = [LANES, 2 * SIGNS_PER_CALL];
+pub(super) const TILE: [usize; 2] = [LANES, 2 * SIGNS_PER_CALL];
 
 /// The high and low words of each lane's product.
 #[inline(always)]
@@ -51,9 +51,9 @@ impl<S: Simd> Generator<S> {
 
     /// One call for each of the rows from `first_row` on.
     #[inline(always)]
-    fn rows(&self, first_row: usize, group: usize) -> [u32x16<S>; 4] {
+    fn rows(&self, first_row: usize, group: usize, example: usize) -> [u32x16<S>; 4] {
         let rows = self.counting(self.noise.row_offset.wrapping_add(first_row as u32));
-        self.philox([self.all(group as u32), rows, self.all(0)])
+        self.philox([self.all(group as u32), rows, self.all(example as u32)])
     }
 
     /// One call for each of the groups from `first_group` on, in one example's row of weights.
@@ -107,13 +107,28 @@ pub(super) fn turn<S: Simd>(word: u32x16<S>, radius: Lanes<S>) -> [Lanes<S>; 2] 
     polar(radius, low.mul_add(1.0 / 65536.0 / 65536.0, 0.5 / 65536.0))
 }
 
-/// Writes the noise of the given columns, from `first_row` on, transposed: one column per row of
-/// `out`, whose width is a multiple of the lanes.
+/// A word's two normal values.
 #[inline(always)]
-pub(super) fn fill_transposed<S: Simd>(
+fn normals<S: Simd>(word: u32x16<S>) -> [Lanes<S>; 2] {
+    turn(word, radius(word))
+}
+
+/// A word's two 16-bit uniforms.
+#[inline(always)]
+fn uniforms<S: Simd>(word: u32x16<S>) -> [Lanes<S>; 2] {
+    [
+        (word >> 16).bitcast::<i32x16<S>>().to_float(),
+        (word & 0xFFFF).bitcast::<i32x16<S>>().to_float(),
+    ]
+}
+
+/// Writes the noise of the given columns, from `first_row` on, transposed: one column per row of
+/// `out`, whose width is a multiple of the lanes. `NORMAL` chooses normal or uniform values.
+#[inline(always)]
+pub(super) fn fill_transposed<S: Simd, const NORMAL: bool>(
     simd: S,
     noise: Noise,
-    first_row: usize,
+    [first_row, example]: [usize; 2],
     cols: Range<usize>,
     out: &mut ViewMut<'_>,
 ) {
@@ -121,12 +136,16 @@ pub(super) fn fill_transposed<S: Simd>(
     for group in cols.start / 32 * 4..cols.end.div_ceil(32) * 4 {
         let first_col = group / 4 * 32 + group % 4 * 2;
         for at in (0..out.shape()[1]).step_by(LANES) {
-            for (index, word) in generator.rows(first_row + at, group).into_iter().enumerate() {
+            for (index, word) in
+                generator.rows(first_row + at, group, example).into_iter().enumerate()
+            {
                 let col = first_col + 8 * index;
                 if col + 1 < cols.start || col >= cols.end {
                     continue;
                 }
-                for (col, values) in (col..).zip(turn(word, radius(word))) {
+                for (col, values) in
+                    (col..).zip(if NORMAL { normals(word) } else { uniforms(word) })
+                {
                     if cols.contains(&col) {
                         store(values, out.row(col - cols.start), at);
                     }
@@ -137,11 +156,15 @@ pub(super) fn fill_transposed<S: Simd>(
 }
 
 #[inline(always)]
-fn fill_normals<S: Simd>(simd: S, noise: Noise, tile: &mut Tile<'_>) -> Result<()> {
+pub(super) fn fill_tile<S: Simd, const NORMAL: bool>(
+    simd: S,
+    noise: Noise,
+    tile: &mut Tile<'_>,
+) -> Result<()> {
     let [rows, cols] = tile.out.shape();
     let mut scratch = Scratch::take(&SUMS);
     let [mut values] = scratch.matrices([cols, rows.next_multiple_of(LANES)])?;
-    fill_transposed(simd, noise, tile.rows.start, tile.cols.clone(), &mut values);
+    fill_transposed::<S, NORMAL>(simd, noise, [tile.rows.start, 0], tile.cols.clone(), &mut values);
     transpose::<S, false>(simd, values.view().block(0..cols, 0..rows), tile.out.reborrow());
     Ok(())
 }
@@ -150,7 +173,8 @@ fn fill_normals<S: Simd>(simd: S, noise: Noise, tile: &mut Tile<'_>) -> Result<(
 fn fill_signs<S: Simd>(simd: S, noise: Noise, mut tile: Tile<'_>) {
     let bits = u32x16::from_fn(simd, |lane| 1 << lane);
     for first_col in tile.cols.clone().step_by(SIGNS_PER_CALL) {
-        let words = Generator::new(simd, noise).rows(tile.rows.start, first_col / SIGNS_PER_CALL);
+        let words =
+            Generator::new(simd, noise).rows(tile.rows.start, first_col / SIGNS_PER_CALL, 0);
         for (lane, _) in tile.rows.clone().enumerate() {
             let own = [words[0][lane], words[1][lane], words[2][lane], words[3][lane]];
             let row = &mut tile.out.row(lane)[first_col - tile.cols.start..];
@@ -170,7 +194,7 @@ fn sample_weights<S: Simd>(
     s: View<'_>,
     [mut out, mut r]: [Tile<'_>; 2],
 ) -> Result<()> {
-    fill_normals(simd, noise, &mut r)?;
+    fill_tile::<S, true>(simd, noise, &mut r)?;
     let (w, s) = (w.map(|w| out.of(w)), out.of(s));
     for i in 0..out.rows.len() {
         let (w, s, out, r) = (w.map(|w| w.row(i)), s.row(i), out.out.row(i), r.out.row(i));
@@ -189,7 +213,7 @@ impl Cpu {
         self.pool.run(self.row_tiling(op.out.shape(), work).0, op.out.tiles(TILE), |mut tile| {
             match op.distribution {
                 Distribution::Normal => {
-                    dispatch!(self.level, simd => fill_normals(simd, op.noise, &mut tile))?
+                    dispatch!(self.level, simd => fill_tile::<_, true>(simd, op.noise, &mut tile))?
                 }
                 Distribution::Sign => {
                     dispatch!(self.level, simd => fill_signs(simd, op.noise, tile))

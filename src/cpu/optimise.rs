@@ -94,8 +94,8 @@ impl ParameterTile<'_> {
 pub(super) struct PosteriorTile<'a> {
     theta: ParameterTile<'a>,
     log_sigma2: ParameterTile<'a>,
-    w: ViewMut<'a>,
-    pub s: ViewMut<'a>,
+    /// `w` and `s`.
+    operands: Option<[ViewMut<'a>; 2]>,
     cutoff: f32,
     kl_weight: f32,
     coefficients: Coefficients,
@@ -110,16 +110,20 @@ impl<'a> PosteriorTile<'a> {
             (Threshold::cutoff(update.mask), update.kl_weight, update.step.coefficients());
         let parameters =
             parameter_tiles(update.theta, size).zip(parameter_tiles(update.log_sigma2, size));
-        let operands = update.operands.w.tiles(size).zip(update.operands.s.tiles(size));
-        parameters.zip(operands).map(move |((theta, log_sigma2), (w, s))| Self {
+        let mut operands = update.operands.map(|all| all.w.tiles(size).zip(all.s.tiles(size)));
+        parameters.map(move |(theta, log_sigma2)| Self {
             theta,
             log_sigma2,
-            w: w.out,
-            s: s.out,
+            operands: operands.as_mut().and_then(Iterator::next).map(|(w, s)| [w.out, s.out]),
             cutoff,
             kl_weight,
             coefficients,
         })
+    }
+
+    /// Its variances, if it has operands, and else some matrix of its shape.
+    pub(super) fn s(&self) -> View<'_> {
+        self.operands.as_ref().map_or(&self.theta.first, |[_, s]| s).view()
     }
 
     /// Where it lies in the weights.
@@ -134,10 +138,15 @@ struct Row([f32; ROW]);
 /// Runs as many rows as fit a [`Row`] in stages. One long loop would wait on its own chain of
 /// results, where short ones overlap their iterations. Each stage fetches what a later one needs.
 #[inline(always)]
-fn update_posterior<S: Simd>(simd: S, tile: PosteriorTile<'_>, [all_dw, all_ds]: [View<'_>; 2]) {
-    let PosteriorTile { mut theta, mut log_sigma2, mut w, mut s, cutoff, kl_weight, coefficients } =
+fn update_posterior<S: Simd>(
+    simd: S,
+    tile: PosteriorTile<'_>,
+    [all_dw, all_ds]: [View<'_>; 2],
+    chain: bool,
+) {
+    let PosteriorTile { mut theta, mut log_sigma2, mut operands, cutoff, kl_weight, coefficients } =
         tile;
-    let [rows, cols] = w.shape();
+    let [rows, cols] = all_dw.shape();
     let mut stages = [const { Row([0.0; ROW]) }; 3];
     let ([Row(sigmas), Row(ratios), Row(odds)], padded) =
         (&mut stages, cols.next_multiple_of(LANES));
@@ -178,14 +187,17 @@ fn update_posterior<S: Simd>(simd: S, tile: PosteriorTile<'_>, [all_dw, all_ds]:
             for_lanes!(at in cols => {
                 prefetch_all(moments, at);
                 let weights = Weights { theta: load(simd, means, at), sigma: load(simd, sigmas, at) };
-                let data = weights.chain(cutoff, load(simd, dw, at), load(simd, ds, at));
+                let (dw, ds) = (load(simd, dw, at), load(simd, ds, at));
+                let data = if chain { weights.chain(cutoff, dw, ds) } else { [dw, ds] };
                 let sums = weights.add_kl_gradients(load(simd, ratios, at), load(simd, odds, at), kl_weight, data);
                 store(sums[0], ratios, at);
                 store(sums[1], odds, at);
             });
         }
+        let [w, s] =
+            operands.as_ref().map_or([all_dw, all_ds], |both| both.each_ref().map(ViewMut::view));
         for (parameter, gradients, operand) in
-            [(&mut theta, &*ratios, w.view()), (&mut log_sigma2, &*odds, s.view())]
+            [(&mut theta, &*ratios, w), (&mut log_sigma2, &*odds, s)]
         {
             for (i, start) in group.clone() {
                 let fetch =
@@ -193,6 +205,7 @@ fn update_posterior<S: Simd>(simd: S, tile: PosteriorTile<'_>, [all_dw, all_ds]:
                 parameter.step(simd, i, &gradients[start..][..cols], coefficients, fetch);
             }
         }
+        let Some([w, s]) = &mut operands else { continue };
         for (i, _) in group {
             let after = [theta.value.out.view().row(i), log_sigma2.value.out.view().row(i)];
             prepare_row(simd, after, cutoff, [w.row(i), s.row(i)]);
@@ -205,27 +218,59 @@ impl Cpu {
         let (threads, size) = self.row_tiling(op.parameter.value.shape(), 16);
         let coefficients = op.step.coefficients();
         self.pool.run(threads, parameter_tiles(op.parameter, size), |mut tile| {
-            let all = tile.value.of(op.gradient);
-            for i in 0..all.shape()[0] {
-                let (gradient, next) =
-                    (all.row(i), [all, tile.value.out.view()].map(|view| address(view, i + 1)));
-                dispatch!(self.level, simd => tile.step(simd, i, gradient, coefficients, next));
-            }
+            dispatch!(self.level, simd => update(simd, &mut tile, op.gradient, coefficients, [op.weight_decay, op.ceiling]));
             Ok(())
         })
     }
 
-    /// `gradients` are the tile's own `dw` and `ds`.
-    pub(super) fn update_tile(&self, tile: PosteriorTile<'_>, gradients: [View<'_>; 2]) {
-        dispatch!(self.level, simd => update_posterior(simd, tile, gradients));
+    /// `gradients` are the tile's own: its operands' if they still need the `chain` rule.
+    pub(super) fn update_tile(
+        &self,
+        tile: PosteriorTile<'_>,
+        gradients: [View<'_>; 2],
+        chain: bool,
+    ) {
+        dispatch!(self.level, simd => update_posterior(simd, tile, gradients, chain));
     }
 
     pub(super) fn run_update_posterior(&self, op: UpdatePosterior<'_>) -> Result<()> {
-        let (threads, size) = self.row_tiling(op.dw.shape(), UPDATE_WORK);
+        let (threads, size) = self.row_tiling(op.d_theta.shape(), UPDATE_WORK);
         self.pool.run(threads, PosteriorTile::all(op.update, size), |tile| {
             let [rows, cols] = tile.place();
-            self.update_tile(tile, [op.dw, op.ds].map(|all| all.block(rows.clone(), cols.clone())));
+            let gradients =
+                [op.d_theta, op.d_log_sigma2].map(|all| all.block(rows.clone(), cols.clone()));
+            self.update_tile(tile, gradients, false);
             Ok(())
         })
+    }
+}
+
+#[inline(always)]
+fn update<S: Simd>(
+    simd: S,
+    tile: &mut ParameterTile<'_>,
+    gradients: View<'_>,
+    coefficients: Coefficients,
+    [decay, ceiling]: [f32; 2],
+) {
+    let (all, mut decayed) = (tile.value.of(gradients), [0.0; ROW]);
+    for i in 0..all.shape()[0] {
+        let mut gradient = all.row(i);
+        if decay != 0.0 {
+            let values = tile.value.out.row(i);
+            for_lanes!(at in gradient.len() => {
+                store(load(simd, values, at).mul_add(decay, load(simd, gradient, at)), &mut decayed, at);
+            });
+            gradient = &decayed[..gradient.len()];
+        }
+        let next = [address(all, i + 1), address(tile.value.out.view(), i + 1)];
+        tile.step(simd, i, gradient, coefficients, next);
+        if ceiling.is_finite() {
+            tile.value
+                .out
+                .row::<f32>(i)
+                .iter_mut()
+                .for_each(|value| *value = value.clamp(f32::NEG_INFINITY, ceiling));
+        }
     }
 }

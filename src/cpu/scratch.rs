@@ -14,6 +14,10 @@ thread_local! {
     pub(super) static PANELS: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
     /// One tile's sums, before their epilogue. Its size is bounded.
     pub(super) static SUMS: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
+    /// A few of a convolution's images, with their padding.
+    pub(super) static IMAGES: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
+    /// Those images unfolded at a few positions.
+    pub(super) static PATCHES: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
     /// What all tiles of an op share, as large as the batch's activations.
     pub(super) static SHARED: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
     /// Likewise, as large as the batch's input.

@@ -6,7 +6,7 @@
 use fearless_simd::mask32x16;
 use fearless_simd::prelude::*;
 
-use super::lanes::{Lanes, load, store};
+use super::lanes::{Lanes, load};
 use super::math::{Fit, exp_scaled, ln, ln_1p, log2_roughly, zero_where};
 use crate::ops::KL_FIT;
 
@@ -42,9 +42,8 @@ impl<S: Simd> Weights<S> {
     }
 
     #[inline(always)]
-    pub(super) fn store_operands(self, cutoff: f32, [w, s]: [&mut [f32]; 2], at: usize) {
-        store(zero_where(self.pruned(cutoff), self.theta), w, at);
-        store(self.sigma * self.sigma, s, at);
+    pub(super) fn operands(self, cutoff: f32) -> [Lanes<S>; 2] {
+        [zero_where(self.pruned(cutoff), self.theta), self.sigma * self.sigma]
     }
 
     /// z, held to its limits. Positive floats order as their bits do, and more of a CPU's units

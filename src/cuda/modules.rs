@@ -16,13 +16,19 @@ use crate::{Error, Precision, Result, Version};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Module {
     Portable(Precision),
+    Convolution(Precision),
     Hopper,
     PerExample,
     Weights,
+    Units,
     Batch,
 }
 
 impl Module {
+    /// Those that serve every precision.
+    pub(super) const COMMON: [Self; 4] =
+        [Self::PerExample, Self::Weights, Self::Units, Self::Batch];
+
     /// Empty if the build found no CUDA compiler.
     fn ptx(self) -> String {
         macro_rules! built {
@@ -34,6 +40,12 @@ impl Module {
             Self::Portable(Precision::F32) => built!("portable_f32"),
             Self::Portable(Precision::Tf32) => built!("portable_tf32"),
             Self::Portable(Precision::Bf16) => built!("portable_bf16"),
+            Self::Portable(Precision::F16) => built!("portable_f16"),
+            Self::Convolution(Precision::F32) => built!("convolution_f32"),
+            Self::Convolution(Precision::Tf32) => built!("convolution_tf32"),
+            Self::Convolution(Precision::Bf16) => built!("convolution_bf16"),
+            Self::Convolution(Precision::F16) => built!("convolution_f16"),
+            Self::Units => built!("units"),
             Self::Hopper => built!("hopper"),
             Self::PerExample => built!("per_example"),
             Self::Weights => built!("weights"),
@@ -53,13 +65,14 @@ impl Module {
 
 /// The PTX of every module in this build; nothing if the build found no CUDA compiler.
 pub fn kernel_ptx() -> impl Iterator<Item = String> {
-    let modules = Precision::ALL.map(Module::Portable).into_iter().chain([
-        Module::Hopper,
-        Module::PerExample,
-        Module::Weights,
-        Module::Batch,
-    ]);
-    modules.map(Module::ptx).filter(|ptx| !ptx.is_empty())
+    let products = [Module::Portable, Module::Convolution]
+        .into_iter()
+        .flat_map(|kind| Precision::ALL.map(kind));
+    products
+        .chain(Module::COMMON)
+        .chain([Module::Hopper])
+        .map(Module::ptx)
+        .filter(|ptx| !ptx.is_empty())
 }
 
 /// A checksum of [`kernel_ptx`], which ties a report to the kernels that it was made with.
@@ -78,7 +91,7 @@ pub(super) struct Kernel {
 }
 
 pub(super) struct Modules {
-    context: Arc<CudaContext>,
+    pub context: Arc<CudaContext>,
     modules: Mutex<HashMap<Module, Arc<CudaModule>>>,
     functions: Mutex<HashMap<Kernel, CudaFunction>>,
 }
@@ -115,7 +128,7 @@ impl Modules {
         Ok(function)
     }
 
-    fn module(&self, module: Module) -> Result<Arc<CudaModule>> {
+    pub(super) fn module(&self, module: Module) -> Result<Arc<CudaModule>> {
         let mut loaded = self.modules.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(found) = loaded.get(&module) {
             return Ok(found.clone());

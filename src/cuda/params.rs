@@ -29,7 +29,17 @@ macro_rules! params {
 
 params! {
     struct Matrix { data: u64, pitch: u64, rows: u32, cols: u32, dtype: u32, aligned: u32 }
-    struct Noise { key: [u32; 2], draw: u32, row_offset: u32 }
+    struct Divisor { value: u32, multiplier: u32, shift: u32 }
+    struct Planes {
+        data: u64, pitch: u64, group_pitch: u64, rows: u32, cols: u32, dtype: u32,
+        channel_pitch: u32, pixel_pitch: u32, positions: Divisor,
+    }
+    struct Axis { stride: i32, dilation: i32, padding: i32, every: Divisor, size: u32 }
+    struct Patches {
+        planes: Planes, width: Divisor, taps: Divisor, tap_width: Divisor, y: Axis, x: Axis,
+        padding: u32,
+    }
+    struct Noise { salt: u64, key: [u32; 2], draw: u32, row_offset: u32 }
     struct Coefficients { decay1: f32, gain1: f32, decay2: f32, gain2: f32, rate: f32, epsilon: f32 }
     struct Parameter { value: Matrix, first_moment: Matrix, second_moment: Matrix }
     struct PosteriorStep {
@@ -43,7 +53,7 @@ params! {
     struct TensorMaps { left: [[u64; 16]; 2], right: [[u64; 16]; 2] }
     struct ForwardParams {
         x: Matrix, w: Matrix, s: Matrix, input_signs: Matrix, bias: Matrix, y: Matrix, r: Matrix,
-        noise: Noise, activation: u32, padding: u32,
+        noise: Noise, activation: u32, group: u32,
     }
     struct BackwardInputParams {
         g: Matrix, r: Matrix, w: Matrix, s: Matrix, x: Matrix, input_signs: Matrix, dx: Matrix,
@@ -52,21 +62,45 @@ params! {
     struct BackwardWeightParams {
         g: Matrix, r: Matrix, x: Matrix, input_signs: Matrix, s: Matrix, weight_r: Matrix,
         dw: Matrix, ds: Matrix, db: Matrix, noise: Noise, update: PosteriorStep, bias: Parameter,
+        accumulate: u32, padding: u32,
+    }
+    struct ConvolutionForwardParams {
+        x: Patches, input_signs: Patches, w: Matrix, s: Matrix, bias: Matrix, y: Planes, r: Planes,
+        noise: Noise, activation: u32, group: u32,
+    }
+    struct ConvolutionInputParams {
+        g: Patches, r: Patches, w: Planes, s: Planes, x: Planes, input_signs: Planes, dx: Planes,
+        input_activation: u32, padding: u32,
+    }
+    struct ConvolutionWeightParams {
+        g: Planes, r: Planes, x: Patches, input_signs: Patches,
+        weight_r: Matrix, dw: Matrix, ds: Matrix, db: Matrix, accumulate: u32, padding: u32,
     }
     struct PosteriorParams {
-        theta: Matrix, log_sigma2: Matrix, first: Matrix, second: Matrix,
-        cutoff: f32, kl_weight: f32,
+        theta: Matrix, spread: Matrix, first: Matrix, second: Matrix,
+        variance: u32, prior: u32, prior_scale: f32, cutoff: f32, factor: f32, accumulate: u32,
     }
     struct KlParams { posterior: PosteriorParams, parts: Matrix, totals: Matrix }
-    struct UpdateParams { parameter: Parameter, gradient: Matrix, step: Coefficients }
-    struct UpdatePosteriorParams { dw: Matrix, ds: Matrix, update: PosteriorStep }
+    struct UpdateParams {
+        parameter: Parameter, gradient: Matrix, step: Coefficients, weight_decay: f32, ceiling: f32,
+    }
+    struct UpdatePosteriorParams { d_theta: Matrix, d_log_sigma2: Matrix, update: PosteriorStep }
     struct NoiseParams { out: Matrix, noise: Noise, distribution: u32, padding: u32 }
     struct SampleWeightsParams { w: Matrix, s: Matrix, out: Matrix, weight_r: Matrix, noise: Noise }
     struct GatherParams { source: Matrix, indices: Matrix, offset: Matrix, scale: Matrix, out: Matrix }
     struct ScoreParams {
         outputs: Matrix, targets: Matrix, scores: Matrix, gradient: Matrix,
-        factor: f32, padding: u32,
+        log_variance: Matrix, shares: Matrix, factor: f32, padding: u32,
     }
+    struct DropoutParams {
+        values: Matrix, out: Matrix, x: Matrix, log_alpha: Matrix, shares: Matrix, noise: Noise,
+        binary: u32, dropped: u32, scale: f32, input_activation: u32,
+    }
+    struct PoolParams {
+        x: Matrix, g: Matrix, out: Matrix, y_axis: Axis, x_axis: Axis,
+        kernel_size: [u32; 2], output: [u32; 2],
+    }
+    struct SumParams { values: Matrix, factors: Matrix, out: Matrix }
 }
 
 impl From<View<'_>> for Matrix {
@@ -103,9 +137,39 @@ impl From<ops::Flipout<'_>> for [Matrix; 3] {
     }
 }
 
-impl From<crate::Noise> for Noise {
-    fn from(noise: crate::Noise) -> Self {
-        Self { key: noise.key_words(), draw: noise.draw, row_offset: noise.row_offset }
+impl From<usize> for Divisor {
+    /// Rounding the multiplier up is exact for numbers below 2^31 (Granlund and Montgomery, 1994).
+    fn from(value: usize) -> Self {
+        let shift = 31 + value.next_power_of_two().ilog2();
+        Self {
+            value: value as u32,
+            multiplier: (1u64 << shift).div_ceil(value as u64) as u32,
+            shift,
+        }
+    }
+}
+
+impl Axis {
+    /// From a window's positions to the pixels of an image.
+    pub(super) fn both(window: ops::Window, [_, height, width]: [usize; 3]) -> [Self; 2] {
+        [(0, height), (1, width)].map(|(axis, size)| Self {
+            stride: window.stride[axis] as i32,
+            dilation: window.dilation[axis] as i32,
+            padding: window.padding[axis] as i32,
+            every: 1.into(),
+            size: size as u32,
+        })
+    }
+
+    /// From the pixels to the `size` positions.
+    pub(super) fn reversed(self, size: usize) -> Self {
+        Self {
+            stride: 1,
+            dilation: -self.dilation,
+            padding: -self.padding,
+            every: (self.stride as usize).into(),
+            size: size as u32,
+        }
     }
 }
 
@@ -120,7 +184,6 @@ impl From<ops::Parameter<'_>> for Parameter {
     fn from(parameter: ops::Parameter<'_>) -> Self {
         Self {
             value: parameter.value.into(),
-
             first_moment: parameter.first_moment.into(),
             second_moment: parameter.second_moment.into(),
         }
@@ -129,11 +192,12 @@ impl From<ops::Parameter<'_>> for Parameter {
 
 impl From<ops::PosteriorStep<'_>> for PosteriorStep {
     fn from(update: ops::PosteriorStep<'_>) -> Self {
+        let (w, s) = update.operands.map(|operands| (operands.w, operands.s)).unzip();
         Self {
             theta: update.theta.into(),
             log_sigma2: update.log_sigma2.into(),
-            w: update.operands.w.into(),
-            s: update.operands.s.into(),
+            w: w.into(),
+            s: s.into(),
             step: update.step.into(),
             cutoff: ops::Threshold::cutoff(update.mask),
             kl_weight: update.kl_weight,
@@ -147,15 +211,27 @@ impl PosteriorParams {
         mask: Option<ops::Threshold>,
         [first, second]: [Matrix; 2],
     ) -> Self {
-        let (theta, log_sigma2) = (posterior.theta.into(), posterior.log_sigma2.into());
-        Self {
-            theta,
-            log_sigma2,
-            first,
-            second,
-            cutoff: ops::Threshold::cutoff(mask),
-            kl_weight: 0.0,
-        }
+        let (theta, spread) = (posterior.theta.into(), posterior.spread.into());
+        let (variance, cutoff) = (posterior.variance as u32, ops::Threshold::cutoff(mask));
+        Self { theta, spread, first, second, variance, cutoff, ..Self::default() }
+    }
+
+    pub(super) fn of_divergence(
+        of: ops::Divergence<'_>,
+        mask: Option<ops::Threshold>,
+        gradients: [Matrix; 2],
+    ) -> Self {
+        let (prior, prior_scale) = prior_code(of.prior);
+        Self { prior, prior_scale, factor: of.factor, ..Self::new(of.posterior, mask, gradients) }
+    }
+}
+
+fn prior_code(prior: ops::Prior) -> (u32, f32) {
+    match prior {
+        ops::Prior::LogUniform => (0, 0.0),
+        ops::Prior::Cubic => (1, 0.0),
+        ops::Prior::Bound => (2, 0.0),
+        ops::Prior::Gaussian { scale } => (3, scale),
     }
 }
 
@@ -164,20 +240,36 @@ mod tests {
     use std::process::Command;
 
     use super::super::plan::{BLOCK_THREADS, Mainloop, RING_TILES};
-    use crate::ops::Distribution;
+    use crate::ops::{Distribution, Variance};
     use crate::{Activation, DType};
+
+    #[test]
+    fn divisors_are_exact_below_2_to_the_31() {
+        for value in (1..300).chain([1 << 14, 641 * 6700, (1 << 30) - 1, 1 << 30]) {
+            let (divisor, last) = (super::Divisor::from(value), (1 << 31) / value * value);
+            for n in [0, value - 1, value, last - 1, last.min((1 << 31) - 1), (1 << 31) - 1] {
+                assert_eq!(
+                    (n * divisor.multiplier as usize) >> divisor.shift,
+                    n / value,
+                    "{n} / {value}"
+                );
+            }
+        }
+    }
 
     #[test]
     #[cfg_attr(not(cuda_kernels), ignore = "needs nvcc")]
     fn structs_and_constants_match_the_kernels() {
         let mut checks = super::layout_assertions();
-        let dtypes = [DType::F32, DType::Bf16, DType::U8];
+        let dtypes = [DType::F32, DType::Bf16, DType::U8, DType::F16];
         checks.extend(dtypes.map(|dtype| format!("k{dtype:?} == {}", dtype as u32)));
         let activations = [Activation::Identity, Activation::Relu, Activation::Tanh];
         checks.extend(activations.map(|kind| format!("k{kind:?} == {}", kind as u32)));
         checks.push(format!("kBlockThreads == {BLOCK_THREADS} && kRingTiles == {RING_TILES}"));
         let distributions = [Distribution::Normal, Distribution::Sign];
         checks.extend(distributions.map(|kind| format!("k{kind:?} == {}", kind as u32)));
+        let variances = [Variance::Free, Variance::Softplus, Variance::Tied];
+        checks.extend(variances.map(|kind| format!("k{kind:?} == {}", kind as u32)));
         checks.push(format!("kPortableDepthBytes == {}", Mainloop::Small.depth_bytes()));
         checks.push(format!("kHopperDepthBytes == {}", Mainloop::Hopper.depth_bytes()));
 

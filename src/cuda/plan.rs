@@ -89,6 +89,8 @@ pub(super) struct Problem {
     pub precision: Precision,
     /// Whether TMA can read every operand.
     pub mappable: bool,
+    /// For a convolution, the number of such products. It has small tiles only.
+    pub groups: Option<usize>,
 }
 
 /// A GPU, and what its user allows.
@@ -104,6 +106,7 @@ pub(super) struct Plan {
     pub mainloop: Mainloop,
     /// The output's tiles, down and across.
     pub tiles: [usize; 2],
+    pub groups: usize,
     /// The stages in the whole depth.
     pub steps: usize,
     /// The parts that the depth is cut into.
@@ -116,35 +119,38 @@ impl Plan {
     }
 
     fn pieces(&self) -> usize {
-        self.tiles[0] * self.tiles[1] * self.splits
+        (self.tiles[0] * self.tiles[1] * self.splits).saturating_mul(self.groups)
     }
 }
 
 impl Planner {
     /// The plan that should finish first. It depends on nothing else, so results repeat.
     pub(super) fn product(&self, problem: Problem) -> Result<(Plan, Launch)> {
-        let Problem { size: [rows, cols, depth], precision, mappable } = problem;
+        let Problem { size: [rows, cols, depth], precision, mappable, groups } = problem;
         let can = |mainloop| match mainloop {
             Mainloop::Small => true,
             Mainloop::Large => precision != Precision::F32,
             Mainloop::Hopper => precision == Precision::Bf16 && mappable,
         };
         let allowed: &[_] = match self.path {
+            _ if groups.is_some() => &[Mainloop::Small],
             GpuPath::Small => &[Mainloop::Small],
             GpuPath::Large if can(Mainloop::Large) => &[Mainloop::Large],
             GpuPath::Hopper if can(Mainloop::Hopper) => &[Mainloop::Hopper],
             GpuPath::Any => &[Mainloop::Small, Mainloop::Large, Mainloop::Hopper],
             _ => &[Mainloop::Small, Mainloop::Large],
         };
+        let groups = groups.unwrap_or(1);
         let plans = allowed.iter().filter(|&&mainloop| can(mainloop)).flat_map(|&mainloop| {
             // An output with no columns still gets one column of tiles, for the bias gradient.
             let tiles = [rows.div_ceil(mainloop.extent()), cols.div_ceil(mainloop.extent()).max(1)];
             let steps = (depth * precision.dtype().size()).div_ceil(mainloop.depth_bytes());
             let room = self.multiprocessors * (128 / mainloop.extent()).pow(2)
-                / (tiles[0] * tiles[1]).max(1);
+                / (tiles[0] * tiles[1]).max(1)
+                / groups;
             let most = room.min(steps).clamp(1, MAX_SPLITS);
             let splits = self.splits.map_or(1..=most, |forced| forced.min(most)..=forced.min(most));
-            splits.map(move |splits| Plan { mainloop, tiles, steps, splits })
+            splits.map(move |splits| Plan { mainloop, tiles, groups, steps, splits })
         });
         let best = plans
             .filter(|plan| i32::try_from(plan.pieces()).is_ok())
@@ -188,7 +194,10 @@ mod tests {
 
     fn plan(path: GpuPath, size: [usize; 3]) -> Plan {
         let planner = Planner { multiprocessors: 132, path, splits: None };
-        planner.product(Problem { size, precision: Precision::Bf16, mappable: true }).unwrap().0
+        planner
+            .product(Problem { size, precision: Precision::Bf16, mappable: true, groups: None })
+            .unwrap()
+            .0
     }
 
     #[test]
@@ -215,8 +224,12 @@ mod tests {
         for turn in 0..5000 {
             let size = [(); 3]
                 .map(|()| random.random_range(0..1usize << 18) >> random.random_range(0..18));
-            let problem =
-                Problem { size, precision: Precision::ALL[turn % 3], mappable: turn % 7 != 0 };
+            let problem = Problem {
+                size,
+                precision: Precision::ALL[turn / 2 % 4],
+                mappable: turn % 7 != 0,
+                groups: (turn % 11 == 0).then_some(turn % 4 + 1),
+            };
             let (multiprocessors, splits) =
                 (random.random_range(1..200), (turn % 2 == 0).then(|| random.random_range(1..500)));
             let (plan, launch) = Planner { multiprocessors, path: PATHS[turn % 5], splits }
@@ -254,7 +267,12 @@ mod tests {
         let planner = Planner { multiprocessors: 132, path: GpuPath::Any, splits: None };
         assert!(
             planner
-                .product(Problem { size: [1 << 30; 3], precision: Precision::Bf16, mappable: true })
+                .product(Problem {
+                    size: [1 << 30; 3],
+                    precision: Precision::Bf16,
+                    mappable: true,
+                    groups: None
+                })
                 .is_err()
         );
         assert_eq!([strided(1 << 60).blocks, strided(0).blocks], [1 << 16, 0]);

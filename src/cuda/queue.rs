@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::{CudaContext, CudaStream, DriverError};
+use cudarc::driver::{CudaStream, DriverError};
 
 use super::call::Call;
 use super::driver::failed;
@@ -31,9 +31,8 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(context: &Arc<CudaContext>) -> Result<Arc<Self>> {
-        let stream = context.new_stream().map_err(failed("create a stream"))?;
-        Ok(Arc::new(Self { state: Mutex::default(), stream }))
+    pub(super) fn new(stream: Arc<CudaStream>) -> Arc<Self> {
+        Arc::new(Self { state: Mutex::default(), stream })
     }
 
     pub(super) fn ordinal(&self) -> usize {

@@ -92,19 +92,24 @@ fn find(folder: &Path, split: Split, content: &str) -> Result<PathBuf> {
 }
 
 fn pair(images: (&Path, impl BufRead), labels: (&Path, impl BufRead)) -> Result<Dataset> {
-    let (shape, pixels) = read(images.1).map_err(|problem| Error::file(images.0, problem))?;
-    let ([count, width], classes) =
+    let ([examples, image @ ..], pixels) =
+        read(images.1).map_err(|problem| Error::file(images.0, problem))?;
+    let shape = [examples, image.iter().product()];
+    let ([count, label @ ..], classes) =
         read(labels.1).map_err(|problem| Error::file(labels.0, problem))?;
+    let width = label.iter().product();
     if [count, width] != [shape[0], 1] {
         let problem = format!("it holds {count}x{width} labels, but there are {} images", shape[0]);
         return Err(Error::file(labels.0, problem));
     }
     let targets = Targets::Labels(classes.into_iter().map(u32::from).collect());
-    Dataset::new(Features::U8(pixels), shape, targets).map_err(|error| Error::file(images.0, error))
+    Dataset::new(Features::U8(pixels), shape, targets)
+        .and_then(|data| data.with_image(image))
+        .map_err(|error| Error::file(images.0, error))
 }
 
-/// Returns the number of items and their size, and the bytes.
-fn read(mut source: impl BufRead) -> Result<([usize; 2], Vec<u8>), String> {
+/// Returns the number of items, their channels, height and width, and the bytes.
+fn read(mut source: impl BufRead) -> Result<([usize; 4], Vec<u8>), String> {
     let describe = |error: std::io::Error| match error.kind() {
         ErrorKind::UnexpectedEof => "the file is cut short".into(),
         _ => format!("the file is corrupt or unreadable: {error}"),
@@ -126,14 +131,15 @@ fn read(mut source: impl BufRead) -> Result<([usize; 2], Vec<u8>), String> {
         _ => return Err("this is not an IDX file".into()),
     };
     let count = u64::from(u32::from_be_bytes(word()?));
-    let mut width = 1u64;
+    let mut image = [1u64; 3];
     for _ in 1..rank {
-        width = width.saturating_mul(u32::from_be_bytes(word()?).into());
+        image = [image[0].saturating_mul(image[1]), image[2], u32::from_be_bytes(word()?).into()];
     }
-    let size = count.saturating_mul(width);
+    let size = image.iter().fold(count.max(1), |size, side| size.saturating_mul(*side));
     if size > MAX_IDX_BYTES {
         return Err(format!("its header declares {size} bytes, past the limit of {MAX_IDX_BYTES}"));
     }
+    let size = size * count.min(1);
     // The buffer grows with what is really there, so a lying header costs nothing. Asking for one
     // byte more finds trailing data, and makes the decoder verify its checksum.
     let mut bytes = Vec::new();
@@ -143,6 +149,6 @@ fn read(mut source: impl BufRead) -> Result<([usize; 2], Vec<u8>), String> {
         len if len > size => {
             Err(format!("the file holds more than the {size} bytes that its header declares"))
         }
-        _ => Ok(([count as usize, width as usize], bytes)),
+        _ => Ok(([count, image[0], image[1], image[2]].map(|side| side as usize), bytes)),
     }
 }

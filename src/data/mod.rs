@@ -2,6 +2,8 @@
 
 mod idx;
 
+use std::borrow::Cow;
+
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::SliceRandom;
@@ -9,9 +11,9 @@ use rand::seq::SliceRandom;
 pub use idx::{MAX_IDX_BYTES, Split};
 
 use crate::error::require;
-use crate::nn::Preprocessing;
+use crate::nn::{Likelihood, Preprocessing, TargetScaling};
 use crate::tensor::check_length;
-use crate::{Element, Loss, MAX_DIMENSION, Purpose, Result};
+use crate::{Element, MAX_DIMENSION, Purpose, Result};
 
 /// The examples' raw values, row by row.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,7 +29,7 @@ pub enum Features {
 pub enum Targets {
     /// A class for each example, counted from 0.
     Labels(Vec<u32>),
-    /// The same number of finite values for each example, row by row. They are used unscaled.
+    /// The same number of finite values for each example, row by row.
     Values(Vec<f32>),
 }
 
@@ -37,6 +39,7 @@ pub struct Dataset {
     features: Features,
     targets: Targets,
     shape: [usize; 2],
+    image: [usize; 3],
 }
 
 impl Dataset {
@@ -76,7 +79,23 @@ impl Dataset {
                 require!(finite(values), "a target is not finite");
             }
         }
-        Ok(Self { features, targets, shape })
+        Ok(Self { features, targets, shape, image: [width, 1, 1] })
+    }
+
+    /// Says that each example is an image of these channels, height and width.
+    pub fn with_image(self, image: [usize; 3]) -> Result<Self> {
+        let values = image.iter().try_fold(1, |product: usize, &side| product.checked_mul(side));
+        require!(
+            values == Some(self.inputs()),
+            "{} features do not make an image of {image:?}",
+            self.inputs()
+        );
+        Ok(Self { image, ..self })
+    }
+
+    /// An example's channels, height and width. Other data has a channel for each feature.
+    pub fn image(&self) -> [usize; 3] {
+        self.image
     }
 
     /// The number of examples.
@@ -107,12 +126,21 @@ impl Dataset {
         &self.targets
     }
 
-    /// The loss that suits the targets.
-    pub fn loss(&self) -> Loss {
+    /// The likelihood that suits the targets: categorical, or Gaussian with learned noise.
+    pub fn likelihood(&self) -> Likelihood {
         match self.targets {
-            Targets::Labels(_) => Loss::CrossEntropy,
-            Targets::Values(_) => Loss::SquaredError,
+            Targets::Labels(_) => Likelihood::Categorical,
+            Targets::Values(_) => Likelihood::learned_noise(self.outputs()),
         }
+    }
+
+    /// Centres target values, and gives them a mean variance of 1.
+    pub fn target_scaling(&self) -> Option<TargetScaling> {
+        let Targets::Values(values) = &self.targets else { return None };
+        let mean = self.column_means(values, |_, value| value);
+        let variances = self.column_means(values, |j, value| (value - mean[j]).powi(2));
+        let deviation = (variances.iter().sum::<f64>() / mean.len() as f64).sqrt();
+        Some(TargetScaling { mean, deviation: if deviation > 0.0 { deviation } else { 1.0 } })
     }
 
     /// Centres each feature. Pixels share one scale, which makes the brightest 1; other features
@@ -133,12 +161,13 @@ impl Dataset {
         Preprocessing {
             offset: means.into_iter().map(|mean| mean as f32).collect(),
             scale: spreads.into_iter().map(|spread| scale(spread).unwrap_or(1.0)).collect(),
+            targets: None,
         }
     }
 
     fn column_means<T: Element>(&self, values: &[T], term: impl Fn(usize, f64) -> f64) -> Vec<f64> {
-        let mut sums = vec![0.0; self.inputs()];
-        for row in values.chunks(self.inputs()) {
+        let mut sums = vec![0.0; values.len() / self.examples()];
+        for row in values.chunks(sums.len()) {
             for (j, (sum, value)) in sums.iter_mut().zip(row).enumerate() {
                 *sum += term(j, value.to_f64());
             }
@@ -169,7 +198,7 @@ impl Dataset {
             Targets::Labels(labels) => Targets::Labels(self.rows_of(labels, rows)),
             Targets::Values(values) => Targets::Values(self.rows_of(values, rows)),
         };
-        Self { features, targets, shape: [rows.len(), self.inputs()] }
+        Self { features, targets, shape: [rows.len(), self.inputs()], image: self.image }
     }
 
     /// The chosen examples' parts of the features or the targets.
@@ -178,6 +207,20 @@ impl Dataset {
         let mut chosen = Vec::with_capacity(rows.len() * width);
         rows.iter().for_each(|&row| chosen.extend(&values[row as usize * width..][..width]));
         chosen
+    }
+
+    /// The chosen features of every example, or else all.
+    pub(crate) fn columns_of<'a, T: Copy>(
+        &self,
+        values: &'a [T],
+        columns: Option<&[usize]>,
+    ) -> Cow<'a, [T]> {
+        let Some(columns) = columns else { return values.into() };
+        let mut chosen = Vec::with_capacity(self.examples() * columns.len());
+        values
+            .chunks(self.inputs())
+            .for_each(|row| chosen.extend(columns.iter().map(|&column| row[column])));
+        chosen.into()
     }
 
     /// A checksum, by which a checkpoint knows its data set.

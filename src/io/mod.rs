@@ -1,6 +1,7 @@
 //! Model files: one safetensors file, with tensors named as in `torch.nn.Sequential`.
 
 mod atomic;
+mod modules;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
@@ -12,9 +13,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
 pub use atomic::{check_writable, replace};
+pub use modules::Module;
 
-use crate::nn::{Linear, Parameters, Preprocessing, Pruning, Sequential};
-use crate::{Activation, Device, Error, Result};
+use crate::nn::{Likelihood, Preprocessing, Sequential, Snapshot};
+use crate::{Device, Error, Result};
 
 /// The version of the file format that this crate writes.
 pub const FORMAT_VERSION: u32 = 1;
@@ -22,15 +24,6 @@ pub const FORMAT_VERSION: u32 = 1;
 /// All metadata is JSON under this one key. The format leaves the order of several keys open,
 /// which would let equal models differ in their bytes.
 const METADATA_KEY: &str = "sparse_vd";
-
-/// An entry of a `torch.nn.Sequential`.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "lowercase")]
-enum Module {
-    Linear { inputs: usize, outputs: usize, bias: bool, pruning: Pruning },
-    Relu,
-    Tanh,
-}
 
 #[derive(Serialize, Deserialize)]
 struct Envelope {
@@ -41,92 +34,79 @@ struct Envelope {
     model: Box<RawValue>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Metadata {
-    architecture: Vec<Module>,
-    preprocessing: Option<Preprocessing>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    training: Option<serde_json::Value>,
-}
-
-/// The contents of a model file, in host memory.
-#[derive(Debug, Default)]
-pub(crate) struct ModelFile {
-    path: PathBuf,
-    architecture: Vec<Module>,
-    preprocessing: Option<Preprocessing>,
-    tensors: BTreeMap<String, (Vec<usize>, Vec<f32>)>,
+/// What a file says of its model, beside the tensors.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Metadata {
+    /// Its modules, whose places give the tensors their names.
+    pub architecture: Vec<Module>,
+    /// What is done to raw examples.
+    pub preprocessing: Option<Preprocessing>,
+    /// What the outputs mean.
+    #[serde(default)]
+    pub likelihood: Likelihood,
     /// A checkpoint's run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub training: Option<serde_json::Value>,
 }
 
+/// The contents of a model file, in host memory. [`Sequential::save`] and [`Sequential::load`] are
+/// the short way; a framework with modules of its own can work with this.
+#[derive(Clone, Debug, Default)]
+pub struct ModelFile {
+    /// Where it is read from or written to.
+    pub path: PathBuf,
+    /// What the model is.
+    pub metadata: Metadata,
+    /// Each tensor's dimensions and values, by name.
+    pub tensors: BTreeMap<String, (Vec<usize>, Vec<f32>)>,
+}
+
 impl ModelFile {
-    pub(crate) fn of(model: &Sequential, path: &Path) -> Result<Self> {
-        let preprocessing = model.preprocessing().cloned();
-        let mut file = Self { path: path.into(), preprocessing, ..Self::default() };
-        for layer in model.layers() {
-            let parameters = layer.parameters()?;
-            // What is saved must load again.
-            parameters.check().map_err(|error| {
-                file.problem(format!(
+    /// A model's file, not yet written.
+    pub fn of(model: Snapshot, path: &Path) -> Result<Self> {
+        // What is saved must load again.
+        model.check().map_err(|error| {
+            Error::file(
+                path,
+                format!(
                     "not saved, because training has diverged: {error}; lower the learning rate"
-                ))
-            })?;
-            let Parameters { inputs, outputs, theta, log_sigma2, bias } = parameters;
-            let (index, pruning) = (file.architecture.len(), layer.pruning());
-            file.architecture.push(Module::Linear {
-                inputs,
-                outputs,
-                bias: bias.is_some(),
-                pruning,
-            });
-            file.architecture.extend(match layer.activation() {
-                Activation::Identity => None,
-                Activation::Relu => Some(Module::Relu),
-                Activation::Tanh => Some(Module::Tanh),
-            });
-            file.insert(format!("{index}.weight"), &[outputs, inputs], theta);
-            file.insert(format!("{index}.log_sigma2"), &[outputs, inputs], log_sigma2);
-            if let Some(bias) = bias {
-                file.insert(format!("{index}.bias"), &[outputs], bias);
+                ),
+            )
+        })?;
+        let (architecture, places) = modules::of_specs(&model.specs());
+        let metadata = Metadata {
+            architecture,
+            preprocessing: model.preprocessing,
+            likelihood: model.likelihood,
+            training: None,
+        };
+        let mut file = Self { path: path.into(), metadata, ..Self::default() };
+        for ((spec, parameters), place) in model.layers.into_iter().zip(places) {
+            for ((name, dimensions), values) in spec.names().zip(spec.dimensions()).zip(parameters)
+            {
+                file.insert(format!("{place}.{name}"), &dimensions, values);
             }
         }
         Ok(file)
     }
 
-    pub(crate) fn take_model(&mut self, device: &Device) -> Result<Sequential> {
-        let architecture = std::mem::take(&mut self.architecture);
-        let mut modules = architecture.iter().enumerate().peekable();
+    /// Checks the model, and takes its tensors out.
+    pub fn take_model(&mut self) -> Result<Snapshot> {
         let mut layers = Vec::new();
-        while let Some((index, module)) = modules.next() {
-            let Module::Linear { inputs, outputs, bias, pruning } = *module else {
-                return Err(
-                    self.problem(format!("activation {index} does not follow a linear layer"))
-                );
-            };
-            let activation =
-                match modules.next_if(|(_, next)| !matches!(next, Module::Linear { .. })) {
-                    Some((_, Module::Relu)) => Activation::Relu,
-                    Some((_, Module::Tanh)) => Activation::Tanh,
-                    _ => Activation::Identity,
-                };
-            let parameters = Parameters {
-                inputs,
-                outputs,
-                theta: self.take(&format!("{index}.weight"), &[outputs, inputs])?,
-                log_sigma2: self.take(&format!("{index}.log_sigma2"), &[outputs, inputs])?,
-                bias: bias.then(|| self.take(&format!("{index}.bias"), &[outputs])).transpose()?,
-            };
-            parameters.check().map_err(|error| self.problem(format!("module {index}: {error}")))?;
-            let mut layer = Linear::new(device, &parameters, activation)?;
-            layer.set_pruning(pruning);
-            layers.push(layer);
+        for (spec, place) in
+            modules::to_specs(&self.metadata.architecture).map_err(|error| self.problem(error))?
+        {
+            let named = spec.names().zip(spec.dimensions());
+            let parameters = named
+                .try_map(|(name, dimensions)| self.take(&format!("{place}.{name}"), &dimensions))?;
+            parameters
+                .check(&spec)
+                .map_err(|error| self.problem(format!("module {place}: {error}")))?;
+            layers.push((spec, parameters));
         }
-        let mut model = Sequential::new(layers).map_err(|error| self.problem(error))?;
-        if let Some(preprocessing) = self.preprocessing.take() {
-            model.set_preprocessing(preprocessing).map_err(|error| self.problem(error))?;
-        }
-        Ok(model)
+        let Metadata { preprocessing, likelihood, .. } = self.metadata.clone();
+        let model = Snapshot { layers, preprocessing, likelihood };
+        model.check().map(|()| model).map_err(|error| self.problem(error))
     }
 
     pub(crate) fn insert(&mut self, name: String, shape: &[usize], values: Vec<f32>) {
@@ -155,14 +135,10 @@ impl ModelFile {
         hasher.finalize()
     }
 
-    pub(crate) fn write(&self) -> Result<()> {
-        let metadata = Metadata {
-            architecture: self.architecture.clone(),
-            preprocessing: self.preprocessing.clone(),
-            training: self.training.clone(),
-        };
+    /// Writes it atomically: the file is either as it was, or whole and new.
+    pub fn write(&self) -> Result<()> {
         let serialise = || -> Result<_, safetensors::SafeTensorError> {
-            let model = to_raw_value(&metadata)?;
+            let model = to_raw_value(&self.metadata)?;
             let checksum = Some(self.checksum(&model));
             let metadata = serde_json::to_string(&Envelope {
                 format_version: FORMAT_VERSION,
@@ -180,7 +156,8 @@ impl ModelFile {
         replace(&self.path, &bytes)
     }
 
-    pub(crate) fn read(path: &Path) -> Result<Self> {
+    /// Reads a file, and verifies its version and its checksum.
+    pub fn read(path: &Path) -> Result<Self> {
         if !std::fs::metadata(path).map_err(Error::io(path))?.is_file() {
             return Err(Error::file(path, "this is a folder or a device, not a model file"));
         }
@@ -195,10 +172,9 @@ impl ModelFile {
         let text = header.metadata().as_ref().and_then(|entries| entries.get(METADATA_KEY));
         let text = text
             .ok_or_else(|| Error::file(path, "this safetensors file is not a sparse-vd model"))?;
-        let (envelope, Metadata { architecture, preprocessing, training }) =
+        let (envelope, metadata) =
             parse_metadata(text).map_err(|problem| Error::file(path, problem))?;
-        let mut file =
-            Self { path: path.into(), architecture, preprocessing, training, ..Self::default() };
+        let mut file = Self { path: path.into(), metadata, ..Self::default() };
         for (name, tensor) in SafeTensors::deserialize(&bytes).map_err(damaged)?.iter() {
             if tensor.dtype() != Dtype::F32 {
                 return Err(file.problem(format!("`{name}` is {}, not F32", tensor.dtype())));
@@ -232,11 +208,11 @@ fn parse_metadata(text: &str) -> Result<(Envelope, Metadata), String> {
 impl Sequential {
     /// Saves the model atomically: the file is either as it was, or whole and new.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        ModelFile::of(self, path.as_ref())?.write()
+        ModelFile::of(self.snapshot()?, path.as_ref())?.write()
     }
 
     /// Loads a saved model, or the model in a checkpoint, onto any device.
     pub fn load(device: &Device, path: impl AsRef<Path>) -> Result<Self> {
-        ModelFile::read(path.as_ref())?.take_model(device)
+        Self::from_snapshot(device, &ModelFile::read(path.as_ref())?.take_model()?)
     }
 }

@@ -1,13 +1,35 @@
 //! Layers and models, written once over [`Device`](crate::Device).
+//!
+//! One layer serves every [`Method`]. A [`Spec`] says what it is, and a [`Pass`] runs it on borrowed
+//! memory, as a framework does. [`Layer`] and [`Sequential`] own their tensors.
 
-mod linear;
+mod architecture;
+mod backward;
+mod layer;
+mod likelihood;
+mod method;
+mod parameters;
+mod pass;
+mod prior;
+mod sampling;
+pub(crate) mod selection;
 mod sequential;
+mod snapshot;
+mod spec;
 mod tape;
-mod trace;
+mod workspace;
 
-pub use linear::{
-    Gradients, LOG_SIGMA2_LIMIT, LayerSummary, Linear, MAX_WEIGHTS, Parameters, Pruning,
-};
-pub use sequential::{Preprocessing, Sequential, Summary};
+pub use architecture::Architecture;
+pub use backward::Backward;
+pub use layer::{Layer, LayerSummary, Trace};
+pub use likelihood::Likelihood;
+pub use method::{Approximation, Correlation, Method, Sharing};
+pub use parameters::{MAX_WEIGHTS, Parameters, SPREAD_LIMIT};
+pub use pass::Pass;
+pub use prior::LayerStep;
+pub use sampling::{Draw, Estimator, Sampling};
+pub use sequential::{Sequential, Summary};
+pub use snapshot::{Preprocessing, Snapshot, TargetScaling};
+pub use spec::{Connection, Pruning, Spec};
+pub(crate) use tape::Arrived;
 pub use tape::Tape;
-pub use trace::{Draw, Estimator, Trace};

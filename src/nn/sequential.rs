@@ -1,26 +1,11 @@
 //! A chain of layers.
 
-use serde::{Deserialize, Serialize};
-
-use super::{LayerSummary, Linear, Parameters, Pruning};
+use super::snapshot::check_chain;
+use super::{
+    Architecture, Layer, LayerSummary, Likelihood, Method, Preprocessing, Pruning, Snapshot, Spec,
+};
 use crate::error::require;
-use crate::{Activation, Device, Purpose, Result};
-
-/// Turns a raw example into a model's input: `(raw − offset) ⊙ scale`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Preprocessing {
-    /// One per feature.
-    pub offset: Vec<f32>,
-    /// One per feature.
-    pub scale: Vec<f32>,
-}
-
-impl Preprocessing {
-    /// Leaves `features` values as they are.
-    pub fn identity(features: usize) -> Self {
-        Self { offset: vec![0.0; features], scale: vec![1.0; features] }
-    }
-}
+use crate::{Activation, Device, Result, Tensor};
 
 /// The KL divergence and sparsity of a whole model.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,47 +31,73 @@ impl Summary {
 /// [`Trainer`](crate::Trainer).
 #[derive(Debug)]
 pub struct Sequential {
-    pub(crate) layers: Vec<Linear>,
+    pub(crate) layers: Vec<Layer>,
     preprocessing: Option<Preprocessing>,
+    /// A Gaussian one's current values are in `log_variance`.
+    pub(crate) likelihood: Likelihood,
+    pub(crate) log_variance: Option<Tensor>,
 }
 
 impl Sequential {
-    /// Chains layers of one device. The last has no activation, as the losses take raw outputs.
-    pub fn new(layers: Vec<Linear>) -> Result<Self> {
-        let last = layers.last().map(Linear::activation);
+    /// Chains layers of one device, under a categorical likelihood. The last has no activation, as
+    /// the likelihoods take raw outputs.
+    pub fn new(layers: Vec<Layer>) -> Result<Self> {
+        check_chain(layers.iter().map(Layer::spec))?;
+        let place = |layer: &Layer| (layer.device().location(), layer.device().precision());
         require!(
-            last == Some(Activation::Identity),
-            "a model must end in a layer with no activation"
+            layers.iter().all(|layer| place(layer) == place(&layers[0])),
+            "the layers differ in device or precision"
         );
-        for (index, pair) in layers.windows(2).enumerate() {
-            let (next, outputs, inputs) = (index + 1, pair[0].outputs(), pair[1].inputs());
-            require!(
-                outputs == inputs,
-                "layer {index} has {outputs} outputs, but layer {next} takes {inputs}"
-            );
-            let place = |layer: &Linear| (layer.device().location(), layer.device().precision());
-            require!(
-                place(&pair[0]) == place(&pair[1]),
-                "layers {index} and {next} differ in device or precision"
-            );
-        }
-        Ok(Self { layers, preprocessing: None })
+        Ok(Self {
+            layers,
+            preprocessing: None,
+            likelihood: Likelihood::Categorical,
+            log_variance: None,
+        })
     }
 
-    /// A perceptron with ReLUs between its layers. `widths` runs from the input to the output.
+    /// Fresh layers, such as an [`Architecture`]'s.
+    pub fn initial(device: &Device, specs: &[Spec], seed: u64) -> Result<Self> {
+        Self::from_snapshot(device, &Snapshot::initial(specs, seed)?)
+    }
+
+    /// A Sparse VD perceptron with ReLUs. `widths` runs from the input to the output.
     pub fn mlp(device: &Device, widths: &[usize], seed: u64) -> Result<Self> {
         require!(widths.len() >= 2, "a perceptron needs an input width and an output width");
-        let layers = widths.windows(2).enumerate().map(|(index, pair)| {
-            let seed = Purpose::Initialisation.key(seed, index as u64);
-            let last = index + 2 == widths.len();
-            let activation = if last { Activation::Identity } else { Activation::Relu };
-            Linear::new(device, &Parameters::initial(pair[0], pair[1], seed)?, activation)
-        });
-        Self::new(layers.collect::<Result<_>>()?)
+        let (hidden, outputs) = (&widths[1..widths.len() - 1], widths[widths.len() - 1]);
+        Self::initial(
+            device,
+            &Architecture::mlp(hidden).specs(
+                [widths[0], 1, 1],
+                outputs,
+                Method::SparseVd,
+                Activation::Relu,
+            )?,
+            seed,
+        )
+    }
+
+    /// Puts a model on a device.
+    pub fn from_snapshot(device: &Device, snapshot: &Snapshot) -> Result<Self> {
+        let layers =
+            snapshot.layers.iter().map(|(spec, parameters)| Layer::new(device, *spec, parameters));
+        let mut model = Self::new(layers.collect::<Result<_>>()?)?;
+        snapshot.preprocessing.iter().try_for_each(|own| model.set_preprocessing(own.clone()))?;
+        model.set_likelihood(snapshot.likelihood.clone()).map(|()| model)
+    }
+
+    /// Copies the model to the host.
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        let layers = self.layers.iter().map(|layer| Ok((*layer.spec(), layer.parameters()?)));
+        Ok(Snapshot {
+            layers: layers.collect::<Result<_>>()?,
+            preprocessing: self.preprocessing.clone(),
+            likelihood: self.likelihood()?,
+        })
     }
 
     /// The layers, from the input on.
-    pub fn layers(&self) -> &[Linear] {
+    pub fn layers(&self) -> &[Layer] {
         &self.layers
     }
 
@@ -97,12 +108,12 @@ impl Sequential {
 
     /// The width of the input.
     pub fn inputs(&self) -> usize {
-        self.layers[0].inputs()
+        self.layers[0].spec().inputs()
     }
 
     /// The width of the output.
     pub fn outputs(&self) -> usize {
-        self.layers[self.layers.len() - 1].outputs()
+        self.layers[self.layers.len() - 1].spec().outputs()
     }
 
     /// Sets which weights count as pruned, in every layer.
@@ -117,19 +128,40 @@ impl Sequential {
 
     /// Sets the preprocessing, which is saved with the model.
     pub fn set_preprocessing(&mut self, preprocessing: Preprocessing) -> Result<()> {
-        for values in [&preprocessing.offset, &preprocessing.scale] {
-            require!(
-                values.len() == self.inputs() && values.iter().all(|value| value.is_finite()),
-                "the preprocessing needs {} finite offsets and scales",
-                self.inputs()
-            );
-        }
+        preprocessing.check(self.inputs(), self.outputs())?;
         self.preprocessing = Some(preprocessing);
         Ok(())
     }
 
+    /// What the outputs mean. It waits for the device if the noise is learned.
+    pub fn likelihood(&self) -> Result<Likelihood> {
+        match &self.log_variance {
+            Some(own) if self.learns_noise() => {
+                Ok(Likelihood::Gaussian { log_variance: own.to_vec()?, learned: true })
+            }
+            _ => Ok(self.likelihood.clone()),
+        }
+    }
+
+    /// Sets the likelihood, which is saved with the model.
+    pub fn set_likelihood(&mut self, likelihood: Likelihood) -> Result<()> {
+        likelihood.check(self.outputs())?;
+        self.log_variance = match &likelihood {
+            Likelihood::Gaussian { log_variance, .. } => {
+                Some(self.device().tensor(log_variance, [1, self.outputs()])?)
+            }
+            _ => None,
+        };
+        self.likelihood = likelihood;
+        Ok(())
+    }
+
+    pub(crate) fn learns_noise(&self) -> bool {
+        matches!(self.likelihood, Likelihood::Gaussian { learned: true, .. })
+    }
+
     /// Measures each layer's KL divergence and sparsity. It waits for the device.
     pub fn summary(&self) -> Result<Summary> {
-        Ok(Summary { layers: self.layers.iter().map(Linear::summary).collect::<Result<_>>()? })
+        Ok(Summary { layers: self.layers.iter().map(Layer::summary).collect::<Result<_>>()? })
     }
 }

@@ -42,6 +42,19 @@ pub enum Loss {
     CrossEntropy,
     /// Half the squared distance from f32 targets, B×N. The error is the squared distance.
     SquaredError,
+    /// Independent logits of f32 targets from 0 to 1, B×N. The error is the share of outputs whose
+    /// sign does not say whether their target is above ½.
+    Bernoulli,
+}
+
+/// Makes [`Loss::SquaredError`] a whole Gaussian likelihood, with its constant.
+#[derive(Debug)]
+pub struct OutputNoise<'a> {
+    /// The logarithm of each output's variance: f32, 1×N.
+    pub log_variance: View<'a>,
+    /// Receives each value's share of that parameter's gradient, with the factor of
+    /// [`Score::gradient`]: f32, B×N, for [`Sum`](super::Sum).
+    pub shares: Option<ViewMut<'a>>,
 }
 
 /// Scores each row of a batch, and leaves the results on the device.
@@ -58,6 +71,8 @@ pub struct Score<'a> {
     /// A factor (1/B for the mean loss), and where to write that multiple of the loss's gradient:
     /// B×N, f32 or the precision's type.
     pub gradient: Option<(f32, ViewMut<'a>)>,
+    /// For a Gaussian likelihood.
+    pub noise: Option<OutputNoise<'a>>,
 }
 
 impl Score<'_> {
@@ -66,12 +81,25 @@ impl Score<'_> {
         require!(outputs.cols().size() > 0, "{}: `outputs` has no columns", check.op);
         let (dtype, cols) = match self.loss {
             Loss::CrossEntropy => (DType::U32, Extent::fixed(1)),
-            Loss::SquaredError => (DType::F32, outputs.cols()),
+            Loss::SquaredError | Loss::Bernoulli => (DType::F32, outputs.cols()),
         };
         check.typed("targets", self.targets.layout(), &[dtype])?.is(outputs.rows(), cols)?;
         check.f32("scores", self.scores.layout())?.is(outputs.rows(), Extent::fixed(2))?;
         if let Some((_, gradient)) = &self.gradient {
             check.output("gradient", gradient.layout())?.is_like(outputs)?;
+        }
+        if let Some(OutputNoise { log_variance, shares }) = &self.noise {
+            require!(
+                self.loss == Loss::SquaredError,
+                "{}: {:?} takes no noise",
+                check.op,
+                self.loss
+            );
+            check.f32("log_variance", log_variance.layout())?.is_vector(outputs.cols())?;
+            if let Some(shares) = shares {
+                require!(self.gradient.is_some(), "{}: `shares` needs `gradient`", check.op);
+                check.f32("shares", shares.layout())?.is_like(outputs)?;
+            }
         }
         Ok(())
     }

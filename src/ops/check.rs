@@ -61,19 +61,42 @@ impl Checker {
         self.typed(name, layout, &[self.precision.dtype()])
     }
 
+    /// An input of the second product alone: a variance, or a factor of the noise.
+    pub(super) fn noise_input(&self, name: &'static str, layout: &Layout) -> Result<Operand> {
+        self.typed(name, layout, &[self.precision.of_noise().dtype()])
+    }
+
     /// An output that may feed a product, or be kept in f32.
     pub(super) fn output(&self, name: &'static str, layout: &Layout) -> Result<Operand> {
-        match self.precision.dtype() {
+        self.narrow_or_f32(name, layout, self.precision)
+    }
+
+    /// An output that may feed the second product, or be kept in f32.
+    pub(super) fn noise_output(&self, name: &'static str, layout: &Layout) -> Result<Operand> {
+        self.narrow_or_f32(name, layout, self.precision.of_noise())
+    }
+
+    /// An output that may feed either product.
+    pub(super) fn any_output(&self, name: &'static str, layout: &Layout) -> Result<Operand> {
+        self.noise_output(name, layout).or_else(|_| self.output(name, layout))
+    }
+
+    fn narrow_or_f32(&self, name: &'static str, layout: &Layout, of: Precision) -> Result<Operand> {
+        match of.dtype() {
             DType::F32 => self.f32(name, layout),
             narrow => self.typed(name, layout, &[narrow, DType::F32]),
         }
     }
 
-    pub(super) fn noise(&self, noise: Noise, rows: Extent) -> Result<()> {
-        if u64::from(noise.row_offset) + rows.0 as u64 <= 1 << 32 {
+    /// Each of the `rows` takes `positions` rows of the noise.
+    pub(super) fn noise(&self, noise: Noise, rows: Extent, positions: usize) -> Result<()> {
+        if (u64::from(noise.row_offset) + rows.0 as u64) * positions as u64 <= 1 << 32 {
             return Ok(());
         }
-        let problem = format!("{} rows from offset {} pass row 2^32", rows.0, noise.row_offset);
+        self.fail(format!("{} rows from offset {} pass row 2^32", rows.0, noise.row_offset))
+    }
+
+    pub(super) fn fail<T>(&self, problem: String) -> Result<T> {
         Err(Error::Shape { op: self.op, problem })
     }
 }
@@ -105,6 +128,20 @@ impl Operand {
 
     pub(super) fn is_vector(self, len: Extent) -> Result<Self> {
         self.is(Extent::fixed(1), len)
+    }
+
+    /// Has all the rows of `whole` or one, and columns that each stand for an equal run of its.
+    pub(super) fn divides(self, whole: Self) -> Result<Self> {
+        let [rows, cols] = self.shape;
+        if (rows == 1 || rows == whole.shape[0]) && whole.shape[1].is_multiple_of(cols) {
+            return Ok(self);
+        }
+        let [height, width] = whole.shape;
+        let problem = format!(
+            "`{}` is {rows}x{cols}, but `{}` is {height}x{width}, so it needs 1 or {height} rows, and columns that divide {width}",
+            self.name, whole.name
+        );
+        Err(Error::Shape { op: self.op, problem })
     }
 
     fn has(self, axis: usize, unit: &str, Extent(size, source): Extent) -> Result<Self> {

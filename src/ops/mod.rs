@@ -9,6 +9,7 @@
 //!
 //! let mut y = [0.0f32];
 //! Device::cpu()?.forward(Forward {
+//!     convolution: None,
 //!     x: View::from_slice(&[1.0f32, 2.0], [1, 2])?,
 //!     w: View::from_slice(&[3.0f32, 4.0], [1, 2])?,
 //!     bias: None,
@@ -22,17 +23,20 @@
 
 mod batch;
 mod check;
+mod geometry;
 mod optimise;
 mod products;
 mod random;
 mod settings;
+mod units;
 mod weights;
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-pub use batch::{Gather, Loss, Score};
+pub use batch::{Gather, Loss, OutputNoise, Score};
+pub use geometry::{Convolution, MAX_WINDOW, Pooling, Window};
 pub use optimise::{Parameter, PosteriorStep, Update, UpdatePosterior};
 pub use products::{
     BackwardInput, BackwardUpdate, BackwardWeight, Flipout, Forward, PerExample, Sample, Sampled,
@@ -40,7 +44,11 @@ pub use products::{
 pub use random::{Distribution, FillNoise, SampleWeights};
 pub(crate) use settings::Coefficients;
 pub use settings::{Activation, Precision, Rule, Step, Threshold};
-pub use weights::{Kl, Operands, Posterior, PosteriorGradients, Prepare, PrepareBackward};
+pub(crate) use units::check_rate;
+pub use units::{Convert, Dropout, DropoutBackward, MAX_RATE, Mask, MaxPool, MaxPoolBackward, Sum};
+pub use weights::{
+    Divergence, Kl, KlBackward, Operands, Posterior, Prepare, PrepareBackward, Prior, Variance,
+};
 
 use crate::error::require;
 use crate::tensor::{Buffer, HostBuffer, Location};
@@ -53,6 +61,8 @@ pub(crate) const VARIANCE_FLOOR: f32 = 1e-30;
 pub(crate) const FLUSH_BELOW: f32 = 1e-30;
 /// Molchanov's fit of the KL divergence: k1, k2 and k3.
 pub(crate) const KL_FIT: [f64; 3] = [0.63576, 1.87320, 1.48695];
+/// Kingma's cubic, from the constant up. The constant, (γ + ln 2)/2, makes it exact as α goes to 0.
+pub(crate) const KL_CUBIC: [f64; 4] = [0.635_181_42, -1.161_451_24, 1.502_041_18, -0.586_299_21];
 
 /// A back end at a precision. Clones share the back end, and so each other's tensors.
 #[derive(Clone)]
@@ -128,8 +138,10 @@ ops! {
     backward_weight(BackwardWeight);
     /// Those gradients and the whole update that follows them, in one pass.
     backward_update(BackwardUpdate);
-    /// The KL divergence, its gradients, and the number of kept weights.
+    /// The KL divergence, and the number of kept weights.
     kl(Kl);
+    /// The KL divergence's gradients.
+    kl_backward(KlBackward);
     /// One optimiser step on an ordinary tensor.
     update(Update);
     /// The KL's gradients, an optimiser step and the next operands, in one pass.
@@ -138,6 +150,18 @@ ops! {
     sample_weights(SampleWeights);
     /// Normal values or signs.
     fill_noise(FillNoise);
+    /// Multiplies each value by a random factor.
+    dropout(Dropout);
+    /// The gradients of dropout.
+    dropout_backward(DropoutBackward);
+    /// The largest value in each window of an image.
+    max_pool(MaxPool);
+    /// The gradient of max pooling.
+    max_pool_backward(MaxPoolBackward);
+    /// Sums over rows, or over runs of columns.
+    sum(Sum);
+    /// A copy in another type.
+    convert(Convert);
     /// Builds a batch from rows of a data set.
     gather(Gather);
     /// Losses, errors and the loss's gradient.

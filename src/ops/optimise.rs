@@ -19,6 +19,16 @@ pub struct Parameter<'a> {
 }
 
 impl Parameter<'_> {
+    /// The same tensors, for a shorter time.
+    pub fn reborrow(&mut self) -> Parameter<'_> {
+        let second_moment = self.second_moment.as_mut().map(ViewMut::reborrow);
+        Parameter {
+            value: self.value.reborrow(),
+            first_moment: self.first_moment.reborrow(),
+            second_moment,
+        }
+    }
+
     pub(super) fn check(&self, check: &Checker, name: &'static str, step: Step) -> Result<Operand> {
         step.check()?;
         let value = check.f32(name, self.value.layout())?;
@@ -44,17 +54,25 @@ pub struct Update<'a> {
     pub gradient: View<'a>,
     /// How.
     pub step: Step,
+    /// This multiple of the value joins the gradient, as in `torch.optim.Adam`.
+    pub weight_decay: f32,
+    /// No value ends above this.
+    pub ceiling: f32,
 }
 
-impl Update<'_> {
+impl<'a> Update<'a> {
+    /// With no weight decay and no ceiling.
+    pub fn plain(parameter: Parameter<'a>, gradient: View<'a>, step: Step) -> Self {
+        Self { parameter, gradient, step, weight_decay: 0.0, ceiling: f32::INFINITY }
+    }
+
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
         let value = self.parameter.check(check, "value", self.step)?;
         check.f32("gradient", self.gradient.layout())?.is_like(value).map(drop)
     }
 }
 
-/// All that follows the gradients of a layer's operands: the chain rule, the KL's gradients, the
-/// optimiser's step, and the next operands.
+/// Sparse VD's whole update: the KL's gradients, the optimiser's step, and the next operands.
 #[derive(Debug)]
 pub struct PosteriorStep<'a> {
     /// The means.
@@ -68,24 +86,24 @@ pub struct PosteriorStep<'a> {
     /// The optimiser step.
     pub step: Step,
     /// Receives the next step's operands.
-    pub operands: Operands<'a>,
+    pub operands: Option<Operands<'a>>,
 }
 
 impl PosteriorStep<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<Operand> {
         let theta = self.theta.check(check, "theta", self.step)?;
         self.log_sigma2.check(check, "log_sigma2", self.step)?.is_like(theta)?;
-        self.operands.check(check, theta).map(|()| theta)
+        self.operands.iter().try_for_each(|operands| operands.check(check, theta)).map(|()| theta)
     }
 }
 
 /// A [`PosteriorStep`] in one pass, from gradients in memory.
 #[derive(Debug)]
 pub struct UpdatePosterior<'a> {
-    /// The gradient of the masked means.
-    pub dw: View<'a>,
-    /// The gradient of the variances.
-    pub ds: View<'a>,
+    /// The gradient of the means, without the KL's share.
+    pub d_theta: View<'a>,
+    /// The gradient of the log variances, without the KL's share.
+    pub d_log_sigma2: View<'a>,
     /// What to do with them.
     pub update: PosteriorStep<'a>,
 }
@@ -93,7 +111,7 @@ pub struct UpdatePosterior<'a> {
 impl UpdatePosterior<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
         let theta = self.update.check(check)?;
-        check.f32("dw", self.dw.layout())?.is_like(theta)?;
-        check.f32("ds", self.ds.layout())?.is_like(theta).map(drop)
+        check.f32("d_theta", self.d_theta.layout())?.is_like(theta)?;
+        check.f32("d_log_sigma2", self.d_log_sigma2.layout())?.is_like(theta).map(drop)
     }
 }

@@ -1,15 +1,25 @@
 //! Arguments of the three fused products, for a batch of B rows, K inputs and N outputs.
 //!
-//! Their inputs have the type [`Precision::dtype`](crate::Precision::dtype). `y`, `r` and `dx`
-//! may have that type or f32; everything else is f32.
+//! `x`, `w` and `g` have the type [`Precision::dtype`](crate::Precision::dtype), and the noise's
+//! operands that of [`Precision::of_noise`](crate::Precision::of_noise). `y`, `dx` and `r` may be
+//! written in their type or in f32; everything else is f32.
+//!
+//! With a [`Convolution`], the rows of `x`, `y`, `r` and their gradients are whole images, N and K
+//! are those of its [`weights`](Convolution::weights), and Flipout has a sign for each channel. The
+//! noise's row is `(row_offset + example)·positions + position`. Its column is the channel within
+//! its group, and the group's number takes the place of the example.
 
-use super::check::{Checker, Operand};
+use super::check::{Checker, Extent, Operand};
+use super::geometry::Convolution;
 use super::optimise::{Parameter, PosteriorStep};
-use crate::{Activation, Noise, Result, View, ViewMut};
+use crate::error::require;
+use crate::{Activation, MAX_DIMENSION, Noise, Result, View, ViewMut};
 
 /// `y = activation(x·wᵀ + bias + noise)`.
 #[derive(Debug)]
 pub struct Forward<'a> {
+    /// Puts convolutions in place of the products.
+    pub convolution: Option<Convolution>,
     /// The input, B×K.
     pub x: View<'a>,
     /// The weights' masked means, or a [sample](super::SampleWeights) that all rows share; N×K.
@@ -55,7 +65,7 @@ pub struct Flipout<'a> {
 }
 
 /// A sample of the weights for each row, which exists only in registers. Every op that needs it
-/// makes it again.
+/// makes it again. A convolution cannot take it.
 #[derive(Clone, Copy, Debug)]
 pub struct PerExample<'a> {
     /// The weights' variances, N×K.
@@ -67,6 +77,8 @@ pub struct PerExample<'a> {
 /// How the forward pass was sampled, for the backward ops.
 #[derive(Clone, Copy, Debug)]
 pub enum Sampled<'a> {
+    /// Not at all. `s` is not read, and its gradient is zero.
+    Mean,
     /// By the local reparameterisation trick.
     Lrt {
         /// What [`Forward`] saved, B×N.
@@ -94,56 +106,94 @@ struct Layer {
     input: Operand,
     weights: Operand,
     output: Operand,
+    convolution: Option<Convolution>,
 }
 
-impl Flipout<'_> {
-    fn check(&self, check: &Checker, layer: Layer) -> Result<()> {
-        check.input("delta", self.delta.layout())?.is_like(layer.weights)?;
-        check.input("input_signs", self.input_signs.layout())?.is_like(layer.input)?;
-        check.input("output_signs", self.output_signs.layout())?.is_like(layer.output).map(drop)
-    }
-}
-
-impl PerExample<'_> {
-    fn check(&self, check: &Checker, layer: Layer) -> Result<()> {
-        check.input("s", self.s.layout())?.is_like(layer.weights)?;
-        check.noise(self.noise, layer.input.rows())
-    }
-}
-
-impl Sampled<'_> {
-    fn check(&self, check: &Checker, layer: Layer) -> Result<()> {
-        let saved =
-            |r: &View<'_>| check.input("weight_r", r.layout())?.is_like(layer.weights).map(drop);
-        match self {
-            Self::Lrt { r } => check.input("r", r.layout())?.is_like(layer.output).map(drop),
-            Self::Shared { weight_r } => saved(weight_r),
-            Self::Flipout { flips, weight_r } => {
-                flips.check(check, layer).and_then(|()| saved(weight_r))
+impl Layer {
+    fn new(
+        check: &Checker,
+        convolution: Option<Convolution>,
+        [input, weights, output]: [Operand; 3],
+    ) -> Result<Self> {
+        let mut widths = [weights.cols(), weights.rows()];
+        if let Some(convolution) = convolution {
+            convolution.check()?;
+            let [rows, cols] = convolution.weights().map(Extent::fixed);
+            weights.is(rows, cols)?;
+            let images = [convolution.input, convolution.output()];
+            widths = images.map(|image| Extent::fixed(image.iter().product()));
+            let (batch, pixels) =
+                (input.rows().size(), images.map(|[_, height, width]| height * width));
+            if batch * pixels[0].max(pixels[1]) > MAX_DIMENSION {
+                return check
+                    .fail(format!("{batch} such images pass {MAX_DIMENSION} pixels a channel"));
             }
-            Self::PerExample(noise) => check.noise(*noise, layer.input.rows()),
         }
+        input.has_cols(widths[0])?;
+        output.is(input.rows(), widths[1])?;
+        Ok(Self { input, weights, output, convolution })
+    }
+
+    fn variances(self, check: &Checker, name: &'static str, view: View<'_>) -> Result<()> {
+        check.noise_input(name, view.layout())?.is_like(self.weights).map(drop)
+    }
+
+    fn flips(self, check: &Checker, flips: Flipout<'_>) -> Result<()> {
+        self.variances(check, "delta", flips.delta)?;
+        let inputs = self.convolution.map_or(self.input.cols(), |of| Extent::fixed(of.input[0]));
+        let batch = self.input.rows();
+        check.noise_input("input_signs", flips.input_signs.layout())?.is(batch, inputs)?;
+        check
+            .noise_input("output_signs", flips.output_signs.layout())?
+            .is(batch, self.weights.rows())
+            .map(drop)
+    }
+
+    fn per_example(self, check: &Checker, each: PerExample<'_>) -> Result<()> {
+        require!(
+            self.convolution.is_none(),
+            "{}: a convolution takes no per-example noise",
+            check.op
+        );
+        self.variances(check, "s", each.s)?;
+        check.noise(each.noise, self.input.rows(), 1)
+    }
+
+    fn sampled(self, check: &Checker, sampled: Sampled<'_>, s: View<'_>) -> Result<()> {
+        match sampled {
+            Sampled::Mean => return Ok(()),
+            Sampled::Lrt { r } => {
+                check.noise_input("r", r.layout())?.is_like(self.output).map(drop)?
+            }
+            Sampled::Shared { weight_r } => self.variances(check, "weight_r", weight_r)?,
+            Sampled::Flipout { flips, weight_r } => {
+                self.flips(check, flips)?;
+                self.variances(check, "weight_r", weight_r)?;
+            }
+            Sampled::PerExample(noise) => self.per_example(check, PerExample { s, noise })?,
+        }
+        self.variances(check, "s", s)
     }
 }
 
 impl Forward<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let weights = check.input("w", self.w.layout())?;
-        let input = check.input("x", self.x.layout())?.has_cols(weights.cols())?;
-        let output = check.output("y", self.y.layout())?.is(input.rows(), weights.rows())?;
+        let (w, x) = (check.input("w", self.w.layout())?, check.input("x", self.x.layout())?);
+        let layer =
+            Layer::new(check, self.convolution, [x, w, check.output("y", self.y.layout())?])?;
         if let Some(bias) = &self.bias {
-            check.f32("bias", bias.layout())?.is_vector(weights.rows())?;
+            check.f32("bias", bias.layout())?.is_vector(w.rows())?;
         }
         match &self.sample {
             Some(Sample::Lrt { s, noise, r }) => {
-                check.input("s", s.layout())?.is_like(weights)?;
+                layer.variances(check, "s", *s)?;
                 if let Some(r) = r {
-                    check.output("r", r.layout())?.is_like(output)?;
+                    check.noise_output("r", r.layout())?.is_like(layer.output)?;
                 }
-                check.noise(*noise, input.rows())
+                check.noise(*noise, x.rows(), self.convolution.map_or(1, |of| of.positions()))
             }
-            Some(Sample::Flipout(flips)) => flips.check(check, Layer { input, weights, output }),
-            Some(Sample::PerExample(each)) => each.check(check, Layer { input, weights, output }),
+            Some(Sample::Flipout(flips)) => layer.flips(check, *flips),
+            Some(Sample::PerExample(each)) => layer.per_example(check, *each),
             None => Ok(()),
         }
     }
@@ -152,6 +202,8 @@ impl Forward<'_> {
 /// `dx = (g·w + the noise's share) ⊙ activation′`. For LRT that share is `2x ⊙ ((g ⊙ r)·s)`.
 #[derive(Debug)]
 pub struct BackwardInput<'a> {
+    /// Puts convolutions in place of the products.
+    pub convolution: Option<Convolution>,
     /// The loss's gradient at this layer's output, before its activation; B×N.
     pub g: View<'a>,
     /// What [`Forward`] was given, N×K.
@@ -170,18 +222,19 @@ pub struct BackwardInput<'a> {
 
 impl BackwardInput<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let weights = check.input("w", self.w.layout())?;
-        let input = check.input("x", self.x.layout())?.has_cols(weights.cols())?;
-        let output = check.input("g", self.g.layout())?.is(input.rows(), weights.rows())?;
-        check.input("s", self.s.layout())?.is_like(weights)?;
-        check.output("dx", self.dx.layout())?.is_like(input)?;
-        self.sampled.check(check, Layer { input, weights, output })
+        let (w, x) = (check.input("w", self.w.layout())?, check.input("x", self.x.layout())?);
+        let layer =
+            Layer::new(check, self.convolution, [x, w, check.input("g", self.g.layout())?])?;
+        check.output("dx", self.dx.layout())?.is_like(x)?;
+        layer.sampled(check, self.sampled, self.s)
     }
 }
 
 /// `dw = gᵀ·x`, `db` = the column sums of `g`, and `ds`, which for LRT is `(g ⊙ r)ᵀ·x²`.
 #[derive(Debug)]
 pub struct BackwardWeight<'a> {
+    /// Puts convolutions in place of the products.
+    pub convolution: Option<Convolution>,
     /// The loss's gradient at this layer's output, before its activation; B×N.
     pub g: View<'a>,
     /// The layer's input, B×K.
@@ -192,28 +245,34 @@ pub struct BackwardWeight<'a> {
     pub sampled: Sampled<'a>,
     /// The gradient of the weights' masked means, N×K.
     pub dw: ViewMut<'a>,
-    /// The gradient of their variances, N×K.
-    pub ds: ViewMut<'a>,
+    /// The gradient of their variances, N×K. Only [`Sampled::Mean`] can do without.
+    pub ds: Option<ViewMut<'a>>,
     /// The gradient of the bias, 1×N.
     pub db: Option<ViewMut<'a>>,
+    /// Whether to add to the gradients instead of replacing them.
+    pub accumulate: bool,
 }
 
 impl BackwardWeight<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let input = check.input("x", self.x.layout())?;
-        let output = check.input("g", self.g.layout())?.has_rows(input.rows())?;
-        let weights = check.f32("dw", self.dw.layout())?.is(output.cols(), input.cols())?;
-        check.input("s", self.s.layout())?.is_like(weights)?;
-        check.f32("ds", self.ds.layout())?.is_like(weights)?;
-        if let Some(db) = &self.db {
-            check.f32("db", db.layout())?.is_vector(output.cols())?;
+        let (dw, x) = (check.f32("dw", self.dw.layout())?, check.input("x", self.x.layout())?);
+        let layer =
+            Layer::new(check, self.convolution, [x, dw, check.input("g", self.g.layout())?])?;
+        if let Some(ds) = &self.ds {
+            check.f32("ds", ds.layout())?.is_like(dw)?;
+        } else {
+            require!(matches!(self.sampled, Sampled::Mean), "{}: a sample needs `ds`", check.op);
         }
-        self.sampled.check(check, Layer { input, weights, output })
+        if let Some(db) = &self.db {
+            check.f32("db", db.layout())?.is_vector(dw.rows())?;
+        }
+        layer.sampled(check, self.sampled, self.s)
     }
 }
 
-/// [`BackwardWeight`] with the optimiser in its epilogue, so that no gradient reaches memory. It
-/// replaces the operands, so the layer's [`BackwardInput`] must come first.
+/// A linear layer's [`BackwardWeight`] with Sparse VD's chain rule and optimiser in its epilogue,
+/// so that no gradient reaches memory. It replaces the operands, so the layer's [`BackwardInput`]
+/// must come first.
 #[derive(Debug)]
 pub struct BackwardUpdate<'a> {
     /// The loss's gradient at this layer's output, before its activation; B×N.
@@ -222,20 +281,25 @@ pub struct BackwardUpdate<'a> {
     pub x: View<'a>,
     /// The forward pass's noise.
     pub sampled: Sampled<'a>,
-    /// The weights, N×K. Its `operands.s` must hold the variances of the forward pass.
+    /// The weights, N×K. It needs `operands`, whose `s` holds the variances of the forward pass.
     pub update: PosteriorStep<'a>,
     /// The bias, 1×N, which takes the same step.
     pub bias: Option<Parameter<'a>>,
 }
 
 impl BackwardUpdate<'_> {
+    /// The variances of the forward pass.
+    pub(crate) fn s(&self) -> Result<View<'_>> {
+        let s = self.update.operands.as_ref().map(|operands| operands.s.view());
+        s.ok_or_else(|| crate::Error::Invalid("backward_update: `operands` is needed".into()))
+    }
+
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let weights = self.update.check(check)?;
-        let input = check.input("x", self.x.layout())?.has_cols(weights.cols())?;
-        let output = check.input("g", self.g.layout())?.is(input.rows(), weights.rows())?;
+        let (theta, x) = (self.update.check(check)?, check.input("x", self.x.layout())?);
+        let layer = Layer::new(check, None, [x, theta, check.input("g", self.g.layout())?])?;
         if let Some(bias) = &self.bias {
-            bias.check(check, "bias", self.update.step)?.is_vector(weights.rows())?;
+            bias.check(check, "bias", self.update.step)?.is_vector(theta.rows())?;
         }
-        self.sampled.check(check, Layer { input, weights, output })
+        layer.sampled(check, self.sampled, self.s()?)
     }
 }

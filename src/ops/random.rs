@@ -31,7 +31,7 @@ impl<'a> FillNoise<'a> {
     }
 
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        check.noise(self.noise, check.output("out", self.out.layout())?.rows())
+        check.noise(self.noise, check.any_output("out", self.out.layout())?.rows(), 1)
     }
 }
 
@@ -40,24 +40,24 @@ impl<'a> FillNoise<'a> {
 pub struct SampleWeights<'a> {
     /// The masked means, in the precision's type; `None` leaves the noise alone, for Flipout.
     pub w: Option<View<'a>>,
-    /// The variances, in the precision's type.
+    /// The variances, in the type of the precision's [noise](crate::Precision::of_noise).
     pub s: View<'a>,
     /// Names ε, whose rows are the weights'. Shards of a batch pass the same.
     pub noise: Noise,
-    /// Receives the sample: f32 or the precision's type.
+    /// Receives the sample: f32, or the type of `w` or `s`.
     pub out: ViewMut<'a>,
-    /// Receives `∂out/∂s`, or 0 where `s` is 0: f32 or the precision's type.
+    /// Receives `∂out/∂s`, or 0 where `s` is 0: f32 or the type of `s`.
     pub weight_r: ViewMut<'a>,
 }
 
 impl SampleWeights<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let s = check.input("s", self.s.layout())?;
+        let s = check.noise_input("s", self.s.layout())?;
         if let Some(w) = &self.w {
             check.input("w", w.layout())?.is_like(s)?;
         }
-        check.output("out", self.out.layout())?.is_like(s)?;
-        check.output("weight_r", self.weight_r.layout())?.is_like(s)?;
-        check.noise(self.noise, s.rows())
+        check.any_output("out", self.out.layout())?.is_like(s)?;
+        check.noise_output("weight_r", self.weight_r.layout())?.is_like(s)?;
+        check.noise(self.noise, s.rows(), 1)
     }
 }

@@ -19,18 +19,27 @@ pub enum Precision {
     Tf32,
     /// bf16 operands and activations, with 8 significant bits
     Bf16,
+    /// f16 means and activations, with 11 significant bits; the variance products stay in bf16
+    F16,
 }
 
 impl Precision {
-    /// Every precision, from the highest.
-    pub const ALL: [Self; 3] = [Self::F32, Self::Tf32, Self::Bf16];
+    /// Every precision.
+    pub const ALL: [Self; 4] = [Self::F32, Self::Tf32, Self::Bf16, Self::F16];
 
-    /// The element type of the products' operands.
+    /// The element type of the first product's operands: `x`, `w` and `g`.
     pub fn dtype(self) -> DType {
         match self {
             Self::F32 | Self::Tf32 => DType::F32,
             Self::Bf16 => DType::Bf16,
+            Self::F16 => DType::F16,
         }
+    }
+
+    /// The precision of the second product, which carries the noise. Variances and squared inputs
+    /// leave the range of f16.
+    pub fn of_noise(self) -> Self {
+        if self == Self::F16 { Self::Bf16 } else { self }
     }
 }
 
@@ -41,7 +50,9 @@ impl fmt::Display for Precision {
 }
 
 /// A function applied to each of a layer's outputs. The discriminants are shared with the kernels.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Activation {
     /// y

@@ -5,57 +5,41 @@ mod schedule;
 pub use schedule::{RateSchedule, Span, WarmUp};
 
 use crate::error::require;
-use crate::nn::{Gradients, Linear};
-use crate::ops::{BackwardUpdate, Operands, Parameter, PosteriorStep, Update, UpdatePosterior};
-use crate::{DType, Result, Rule, Sequential, Step, Tape, Tensor, View, ViewMut};
+use crate::nn::{Arrived, Parameters};
+use crate::ops::{Parameter, Update};
+use crate::{DType, Device, Result, Rule, Sequential, Step, Tape, Tensor, View, ViewMut};
 
 /// The largest factor of the KL. Far larger ones overflow Adam's moments, and prune nothing.
 pub const MAX_KL_WEIGHT: f64 = 1e6;
 
+/// A likelihood's log variance has far further to travel than a weight, so its steps are this much
+/// longer.
+const NOISE_PACE: f64 = 5.0;
+
 /// The optimiser's state for one tensor.
 #[derive(Debug)]
-struct Moments {
+pub(crate) struct Moments {
     first: Tensor,
     second: Option<Tensor>,
 }
 
 impl Moments {
-    fn of<'a>(&'a mut self, value: &'a mut Tensor) -> Parameter<'a> {
+    fn new(device: &Device, shape: [usize; 2], rule: Rule) -> Result<Self> {
+        let zeros = || device.zeros(DType::F32, shape);
+        Ok(Self { first: zeros()?, second: rule.is_adam().then(zeros).transpose()? })
+    }
+
+    pub(crate) fn of<'a>(&'a mut self, value: &'a mut Tensor) -> Parameter<'a> {
         Parameter {
             value: value.view_mut(),
-
             first_moment: self.first.view_mut(),
             second_moment: self.second.as_mut().map(Tensor::view_mut),
         }
     }
-}
 
-#[derive(Debug)]
-struct LayerState {
-    theta: Moments,
-    log_sigma2: Moments,
-    bias: Option<Moments>,
-}
-
-impl LayerState {
-    fn of<'a>(
-        &'a mut self,
-        layer: &'a mut Linear,
-        step: Step,
-        kl_weight: f32,
-    ) -> (PosteriorStep<'a>, Option<Parameter<'a>>) {
-        let update = PosteriorStep {
-            theta: self.theta.of(&mut layer.theta),
-            log_sigma2: self.log_sigma2.of(&mut layer.log_sigma2),
-            kl_weight,
-            mask: layer.mask,
-            step,
-            operands: Operands { w: layer.w.view_mut(), s: layer.s.view_mut() },
-        };
-        (
-            update,
-            self.bias.as_mut().zip(layer.bias.as_mut()).map(|(moments, bias)| moments.of(bias)),
-        )
+    /// The first moment, or with 1 the second.
+    pub(crate) fn get(&mut self, which: usize) -> Option<&mut Tensor> {
+        if which == 0 { Some(&mut self.first) } else { self.second.as_mut() }
     }
 }
 
@@ -68,31 +52,46 @@ pub struct Rates {
     pub kl_weight: f64,
 }
 
+/// A checked step.
+#[derive(Clone, Copy)]
+pub(crate) struct Stepping {
+    pub step: Step,
+    pub kl_weight: f32,
+    pub weight_decay: f32,
+}
+
 /// Adam or SGD on the evidence lower bound. It adds the KL's gradients itself.
 #[derive(Debug)]
 pub struct Optimizer {
     rule: Rule,
+    weight_decay: f32,
     pub(crate) steps: u64,
-    layers: Vec<LayerState>,
+    pub(crate) layers: Vec<Parameters<Moments>>,
+    pub(crate) noise: Option<Moments>,
 }
 
 impl Optimizer {
-    /// Zeroed state for these layers, such as a model's [`layers`](crate::Sequential::layers).
-    pub fn new(layers: &[Linear], rule: Rule) -> Result<Self> {
+    /// Zeroed state for a model.
+    pub fn new(model: &Sequential, rule: Rule) -> Result<Self> {
         rule.check()?;
-        let state = |layer: &Linear| {
-            let moments = |like: &Tensor| -> Result<_> {
-                let zeros = || layer.device().zeros(DType::F32, like.shape());
-                Ok(Moments { first: zeros()?, second: rule.is_adam().then(zeros).transpose()? })
-            };
-            let bias = layer.bias.as_ref().map(moments).transpose()?;
-            Ok(LayerState {
-                theta: moments(&layer.theta)?,
-                log_sigma2: moments(&layer.theta)?,
-                bias,
-            })
-        };
-        Ok(Self { rule, steps: 0, layers: layers.iter().map(state).collect::<Result<_>>()? })
+        let moments = |shape| Moments::new(model.device(), shape, rule);
+        let layers = model
+            .layers
+            .iter()
+            .map(|layer| layer.spec().shapes().try_map(moments))
+            .collect::<Result<_>>()?;
+        let noise = model.learns_noise().then(|| moments([1, model.outputs()])).transpose()?;
+        Ok(Self { rule, weight_decay: 0.0, steps: 0, layers, noise })
+    }
+
+    /// Adds this multiple of each weight and bias to its gradient, unless its layer is of Sparse VD or
+    /// mean field, which have priors.
+    pub fn with_weight_decay(self, weight_decay: f64) -> Result<Self> {
+        require!(
+            (0.0..=MAX_KL_WEIGHT).contains(&weight_decay),
+            "the weight decay must be 0 to {MAX_KL_WEIGHT}, not {weight_decay}"
+        );
+        Ok(Self { weight_decay: weight_decay as f32, ..self })
     }
 
     /// The number of steps taken.
@@ -100,38 +99,18 @@ impl Optimizer {
         self.steps
     }
 
-    /// Steps a model along the gradients on a tape.
-    pub fn step(&mut self, model: &mut Sequential, tape: &Tape, rates: Rates) -> Result<()> {
-        self.step_layers(&mut model.layers, tape.gradients()?, rates)
-    }
-
-    /// Steps separate layers, each along its own gradients.
-    pub fn step_layers(
-        &mut self,
-        layers: &mut [Linear],
-        gradients: &[Gradients],
-        rates: Rates,
-    ) -> Result<()> {
-        let (step, kl_weight) = self.next_step(layers, rates)?;
-        let given = gradients.iter().map(|of| (of.dw.shape(), of.db.is_some()));
-        require!(self.forms().eq(given), "the gradients belong to another model");
-        for ((state, layer), gradients) in self.layers.iter_mut().zip(layers).zip(gradients) {
-            let (device, (update, bias)) =
-                (layer.device().clone(), state.of(layer, step, kl_weight));
-            device.update_posterior(UpdatePosterior {
-                dw: gradients.dw.view(),
-                ds: gradients.ds.view(),
-                update,
-            })?;
-            if let Some((parameter, db)) = bias.zip(gradients.db.as_ref()) {
-                device.update(Update { parameter, gradient: db.view(), step })?;
-            }
+    /// Steps a model along the gradients on a tape, which it uses up.
+    pub fn step(&mut self, model: &mut Sequential, tape: &mut Tape, rates: Rates) -> Result<()> {
+        let (how, all) = (self.next_step(model, rates)?, tape.spend_gradients(model)?);
+        for ((layer, moments), gradients) in model.layers.iter_mut().zip(&mut self.layers).zip(all)
+        {
+            layer.step(gradients, moments, how)?;
         }
-        self.steps += 1;
-        Ok(())
+        self.finish(model, tape, how.step)
     }
 
-    /// [`Tape::backward`] and [`step`](Self::step) in one, without ever storing a weight's gradient.
+    /// [`Tape::backward`] and [`step`](Self::step) in one. A linear layer of Sparse VD never stores
+    /// its weights' gradients.
     pub fn backward_and_step(
         &mut self,
         model: &mut Sequential,
@@ -140,44 +119,47 @@ impl Optimizer {
         dx: Option<ViewMut<'_>>,
         rates: Rates,
     ) -> Result<()> {
-        let (step, kl_weight) = self.next_step(&model.layers, rates)?;
-        tape.backward_with(model, x, dx, |index, layer, (x, g, trace)| {
-            let (device, (update, bias)) =
-                (layer.device().clone(), self.layers[index].of(layer, step, kl_weight));
-            device.backward_update(BackwardUpdate { g, x, sampled: trace.sampled()?, update, bias })
+        let how = self.next_step(model, rates)?;
+        tape.backward_with(model, x, dx, |index, layer, arrived| match arrived {
+            Arrived::Fused(operands, trace) => {
+                layer.backward_update(operands, trace, &mut self.layers[index], how)
+            }
+            Arrived::Gradients(gradients) => layer.step(gradients, &mut self.layers[index], how),
         })?;
-        self.steps += 1;
-        Ok(())
-    }
-
-    /// Each layer's shape, and whether it has a bias.
-    fn forms(&self) -> impl Iterator<Item = ([usize; 2], bool)> {
-        self.layers.iter().map(|state| (state.theta.first.shape(), state.bias.is_some()))
+        self.finish(model, tape, how.step)
     }
 
     /// Checks everything that could stop a step half way.
-    fn next_step(&self, layers: &[Linear], rates: Rates) -> Result<(Step, f32)> {
+    fn next_step(&self, model: &Sequential, rates: Rates) -> Result<Stepping> {
         let Rates { learning_rate, kl_weight } = rates;
         require!((0.0..=MAX_KL_WEIGHT).contains(&kl_weight), "the KL weight cannot be {kl_weight}");
-        let given = layers.iter().map(|layer| (layer.theta.shape(), layer.bias.is_some()));
-        require!(self.forms().eq(given), "the optimiser was made for another model");
+        let shapes =
+            self.layers.iter().map(|all| all.as_ref().map(|moments| moments.first.shape()));
+        require!(
+            shapes.eq(model.layers.iter().map(|layer| layer.spec().shapes()))
+                && self.noise.is_some() == model.learns_noise(),
+            "the optimiser was made for another model"
+        );
         let step = Step { rule: self.rule, learning_rate, index: self.steps };
-        step.check().map(|()| (step, kl_weight as f32))
+        step.check().map(|()| Stepping {
+            step,
+            kl_weight: kl_weight as f32,
+            weight_decay: self.weight_decay,
+        })
     }
 
-    /// Every moment, with a name of the form `layer.parameter.moment`.
-    pub(crate) fn state(&mut self) -> Vec<(String, &mut Tensor)> {
-        let mut named = Vec::new();
-        for (index, layer) in self.layers.iter_mut().enumerate() {
-            let all = [Some(&mut layer.theta), Some(&mut layer.log_sigma2), layer.bias.as_mut()];
-            for (name, moments) in ["weight", "log_sigma2", "bias"].into_iter().zip(all) {
-                let Some(Moments { first, second }) = moments else { continue };
-                named.push((format!("{index}.{name}.first_moment"), first));
-                named.extend(
-                    second.as_mut().map(|second| (format!("{index}.{name}.second_moment"), second)),
-                );
-            }
+    fn finish(&mut self, model: &mut Sequential, tape: &Tape, step: Step) -> Result<()> {
+        let device = model.device().clone();
+        if let (Some(moments), Some(value), Some(gradient)) =
+            (&mut self.noise, &mut model.log_variance, tape.noise_gradient())
+        {
+            device.update(Update::plain(
+                moments.of(value),
+                gradient,
+                Step { learning_rate: NOISE_PACE * step.learning_rate, ..step },
+            ))?;
         }
-        named
+        self.steps += 1;
+        Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use crate::noise::{PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS};
-use crate::ops::{KL_FIT, VARIANCE_FLOOR};
+use crate::ops::{KL_CUBIC, KL_FIT, Prior, VARIANCE_FLOOR, Variance};
 use crate::{Activation, Noise, Precision, Rule, Step, Threshold};
 
 /// The Philox4x32-10 block function (Salmon et al., 2011).
@@ -35,9 +35,24 @@ pub fn sign(noise: Noise, row: usize, col: usize) -> f64 {
     if word >> (col & 31) & 1 == 1 { -1.0 } else { 1.0 }
 }
 
-fn normal_at(noise: Noise, [row, example]: [u32; 2], col: usize) -> f64 {
+/// The standard normal value at a row of a convolution's noise, and a channel of one group.
+pub fn group_normal(noise: Noise, row: usize, group: usize, channel: usize) -> f64 {
+    normal_at(noise, [row as u32, group as u32], channel)
+}
+
+/// The 16-bit uniform value of a binary mask at a row and column.
+pub fn mask_bits(noise: Noise, row: usize, col: usize) -> u32 {
+    let word = word_at(noise, [noise.row_offset.wrapping_add(row as u32), 0], col);
+    if col % 2 == 1 { word & 0xFFFF } else { word >> 16 }
+}
+
+fn word_at(noise: Noise, [row, example]: [u32; 2], col: usize) -> u32 {
     let counter = [((col >> 5) * 4 + ((col >> 1) & 3)) as u32, row, example, noise.draw];
-    let word = philox(counter, noise.key_words())[(col >> 3) & 3];
+    philox(counter, noise.key_words())[(col >> 3) & 3]
+}
+
+fn normal_at(noise: Noise, place: [u32; 2], col: usize) -> f64 {
+    let word = word_at(noise, place, col);
     let uniform = |bits: u32| (f64::from(bits) + 0.5) / 65536.0;
     let radius = (-2.0 * uniform(word >> 16).ln()).sqrt();
     let angle = TAU * uniform(word & 0xFFFF);
@@ -78,8 +93,106 @@ pub fn is_pruned(theta: f64, log_sigma2: f64, mask: Option<Threshold>) -> bool {
     mask.is_some_and(|threshold| log_alpha(theta, log_sigma2) >= f64::from(threshold.log_alpha()))
 }
 
-fn sigmoid(x: f64) -> f64 {
+/// `1/(1 + exp(−x))`
+pub fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
+}
+
+/// `log(1 + exp(x))`
+pub fn softplus(x: f64) -> f64 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
+
+/// A tied `log_alpha` as it counts: at most 0.
+pub fn hold(log_alpha: f64) -> f64 {
+    if log_alpha > 0.0 { 0.0 } else { log_alpha }
+}
+
+/// The gradient that reaches a tied `log_alpha`. Past its limit, only one that leads back does.
+pub fn gate(log_alpha: f64, gradient: f64) -> f64 {
+    if log_alpha > 0.0 && gradient < 0.0 { 0.0 } else { gradient }
+}
+
+/// One weight's parameters.
+#[derive(Clone, Copy, Debug)]
+pub struct Weight {
+    /// The mean.
+    pub theta: f64,
+    /// What sets the variance.
+    pub spread: f64,
+    /// How.
+    pub variance: Variance,
+}
+
+impl Weight {
+    /// A `theta` and `log_sigma2` with the same `log_alpha`, and the derivative of the latter with
+    /// respect to the spread. They are the weight's own, unless its variance is tied.
+    fn free(self) -> [f64; 3] {
+        let Self { theta, spread, .. } = self;
+        match self.variance {
+            Variance::Free => [theta, spread, 1.0],
+            Variance::Softplus => {
+                [theta, 2.0 * softplus(spread).ln(), 2.0 * sigmoid(spread) / softplus(spread)]
+            }
+            Variance::Tied => [1.0, hold(spread), 1.0],
+        }
+    }
+
+    /// Whether the mask removes it.
+    pub fn is_pruned(self, mask: Option<Threshold>) -> bool {
+        is_pruned(self.free()[0], self.free()[1], mask)
+    }
+
+    /// Its masked mean and its variance.
+    pub fn operands(self, mask: Option<Threshold>) -> [f64; 2] {
+        let scale = if self.variance == Variance::Tied { self.theta * self.theta } else { 1.0 };
+        [if self.is_pruned(mask) { 0.0 } else { self.theta }, scale * self.free()[1].exp()]
+    }
+
+    /// From the gradients of its operands to those of its parameters.
+    pub fn chain(self, mask: Option<Threshold>, [dw, ds]: [f64; 2]) -> [f64; 2] {
+        let d_spread = ds * self.operands(None)[1] * self.free()[2];
+        if self.variance == Variance::Tied {
+            [dw + ds * 2.0 * hold(self.spread).exp() * self.theta, gate(self.spread, d_spread)]
+        } else {
+            [if self.is_pruned(mask) { 0.0 } else { dw }, d_spread]
+        }
+    }
+
+    /// Its KL divergence from a prior.
+    pub fn kl(self, prior: Prior) -> f64 {
+        let ([theta, log, _], [c0, c1, c2, c3]) = (self.free(), KL_CUBIC);
+        let s = log.exp();
+        match prior {
+            Prior::LogUniform => kl(theta, log),
+            Prior::Cubic => c0 - 0.5 * log + c1 * s + c2 * s * s + c3 * s * s * s,
+            Prior::Bound => c0 - 0.5 * log,
+            Prior::Gaussian { scale } => {
+                let scale = f64::from(scale);
+                scale.ln() - 0.5 * log + (s + theta * theta) / (2.0 * scale * scale) - 0.5
+            }
+        }
+    }
+
+    /// The gradients of `factor` times that divergence.
+    pub fn kl_gradients(self, prior: Prior, factor: f64) -> [f64; 2] {
+        let ([theta, log, slope], [_, c1, c2, c3]) = (self.free(), KL_CUBIC);
+        let s = log.exp();
+        let [d_theta, d_log] = match prior {
+            Prior::LogUniform => kl_gradients(theta, log),
+            Prior::Cubic => [0.0, c1 * s + 2.0 * c2 * s * s + 3.0 * c3 * s * s * s - 0.5],
+            Prior::Bound => [0.0, -0.5],
+            Prior::Gaussian { scale } => {
+                let variance = f64::from(scale).powi(2);
+                [theta / variance, 0.5 * (s / variance - 1.0)]
+            }
+        };
+        if self.variance == Variance::Tied {
+            [0.0, gate(self.spread, factor * d_log)]
+        } else {
+            [factor * d_theta, factor * d_log * slope]
+        }
+    }
 }
 
 /// One weight's KL divergence from the log-uniform prior, by Molchanov's fit.
@@ -130,5 +243,6 @@ pub fn round(precision: Precision, value: f64) -> f64 {
         }
         Precision::Tf32 => value,
         Precision::Bf16 => half::bf16::from_f32(value as f32).into(),
+        Precision::F16 => half::f16::from_f32(value as f32).into(),
     }
 }

@@ -53,6 +53,24 @@ impl Matrix {
         })
     }
 
+    /// Sums over all rows if `shape` has one, and over equal runs of columns.
+    pub(super) fn summed(&self, shape: [usize; 2]) -> Self {
+        Self::from_fn(shape, |i, j| {
+            let (rows, run) =
+                (if shape[0] == 1 { 0..self.shape[0] } else { i..i + 1 }, self.shape[1] / shape[1]);
+            rows.flat_map(|i| &self.row(i)[j * run..][..run]).fold(0.0, |sum, value| sum + value)
+        })
+    }
+
+    /// Writes the matrix, or adds it to what is there.
+    pub(super) fn keep(&self, view: ViewMut<'_>, accumulate: bool) {
+        if accumulate {
+            self.zip(&Self::read(view.view()), |new, old| new + old).write(view)
+        } else {
+            self.write(view)
+        }
+    }
+
     pub(super) fn read(view: View<'_>) -> Self {
         with_element!(view.layout().dtype, T => {
             Self::from_fn(view.shape(), |i, j| Element::to_f64(view.row::<T>(i)[j]))

@@ -1,59 +1,43 @@
 //! The reference back end: plain f64 loops, short enough to read against the formulas.
 //!
 //! [`Device::reference`](crate::Device::reference) reads its operands into f64, computes there,
-//! and rounds once on the way out. At tf32 and bf16 it rounds each product's operands as the
+//! and rounds once on the way out. At the lower precisions it rounds each product's operands as the
 //! tensor cores do, so that a kernel can be held to a tight tolerance at any precision.
 
 pub mod formulas;
 mod matrix;
 mod products;
+mod units;
 
 pub use matrix::Matrix;
 
+use formulas::Weight;
+use products::Map;
+
 use crate::ops::{
-    Backend, BackwardInput, BackwardUpdate, BackwardWeight, Distribution, FLUSH_BELOW, FillNoise,
-    Forward, Gather, Kl, Loss, Operands, Parameter, Posterior, PosteriorStep, Prepare,
-    PrepareBackward, SampleWeights, Score, Update, UpdatePosterior,
+    Backend, BackwardInput, BackwardUpdate, BackwardWeight, Convert, Distribution, Dropout,
+    DropoutBackward, FLUSH_BELOW, FillNoise, Forward, Gather, Kl, KlBackward, MaxPool,
+    MaxPoolBackward, Parameter, Posterior, PosteriorStep, Prepare, PrepareBackward, Prior,
+    SampleWeights, Score, Sum, Update, UpdatePosterior,
 };
-use crate::{Precision, Result, Step, Threshold, ViewMut};
+use crate::{Precision, Result, Step, ViewMut};
 
 pub(crate) struct Reference;
 
-fn read_posterior(posterior: Posterior<'_>) -> [Matrix; 2] {
-    [posterior.theta, posterior.log_sigma2].map(Matrix::read)
-}
-
-/// `values`, with zeros where the weights are pruned.
-fn masked(values: &Matrix, [theta, log_sigma2]: &[Matrix; 2], mask: Option<Threshold>) -> Matrix {
-    Matrix::from_fn(values.shape(), |i, j| {
-        let pruned = formulas::is_pruned(theta[[i, j]], log_sigma2[[i, j]], mask);
-        if pruned { 0.0 } else { values[[i, j]] }
-    })
-}
-
-fn write_operands(posterior: &[Matrix; 2], mask: Option<Threshold>, operands: Operands<'_>) {
-    masked(&posterior[0], posterior, mask).write(operands.w);
-    posterior[1].map(f64::exp).write(operands.s);
-}
-
-/// From the gradients of `w` and `s` to those of `theta` and `log_sigma2`.
-fn chain(posterior: &[Matrix; 2], mask: Option<Threshold>, [dw, ds]: [Matrix; 2]) -> [Matrix; 2] {
-    [masked(&dw, posterior, mask), ds.zip(&posterior[1], |ds, log_sigma2| ds * log_sigma2.exp())]
-}
-
-fn add_kl_gradients(
-    [theta, log_sigma2]: &[Matrix; 2],
-    weight: f32,
-    to: [Matrix; 2],
+/// Two values for each weight, as two matrices.
+fn for_weights(
+    posterior: Posterior<'_>,
+    pair: impl Fn(Weight, [usize; 2]) -> [f64; 2],
 ) -> [Matrix; 2] {
-    [0, 1].map(|which| {
-        let kl = theta.zip(log_sigma2, |theta, l| formulas::kl_gradients(theta, l)[which]);
-        to[which].zip(&kl, |gradient, kl| gradient + f64::from(weight) * kl)
-    })
+    let [theta, spread] = [posterior.theta, posterior.spread].map(Matrix::read);
+    let ([rows, cols], variance) = (spread.shape(), posterior.variance);
+    let weight =
+        |i, j| Weight { theta: theta[[i, j]], spread: spread[[i % rows, j % cols]], variance };
+    [0, 1].map(|which| Matrix::from_fn(theta.shape(), |i, j| pair(weight(i, j), [i, j])[which]))
 }
 
-/// Steps a parameter along `gradient`, and returns its values as stored.
-fn optimise(mut parameter: Parameter<'_>, gradient: &Matrix, step: Step) -> Matrix {
+/// Steps a parameter along `gradient`, and returns a view of its new values.
+fn optimise<'a>(mut parameter: Parameter<'a>, gradient: &Matrix, step: Step) -> ViewMut<'a> {
     let value = Matrix::read(parameter.value.view());
     let first = Matrix::read(parameter.first_moment.view());
     let second = parameter.second_moment.as_ref().map(|second| Matrix::read(second.view()));
@@ -68,15 +52,38 @@ fn optimise(mut parameter: Parameter<'_>, gradient: &Matrix, step: Step) -> Matr
         })
         .write(output);
     }
-    Matrix::read(parameter.value.view())
+    parameter.value
 }
 
-fn step_posterior(update: PosteriorStep<'_>, raw: [Matrix; 2]) {
-    let before = [update.theta.value.view(), update.log_sigma2.value.view()].map(Matrix::read);
-    let gradients = add_kl_gradients(&before, update.kl_weight, chain(&before, update.mask, raw));
-    let theta = optimise(update.theta, &gradients[0], update.step);
-    let log_sigma2 = optimise(update.log_sigma2, &gradients[1], update.step);
-    write_operands(&[theta, log_sigma2], update.mask, update.operands);
+/// `gradients` turns the given pair into the parameters' gradients, without the KL's share.
+fn step_posterior(
+    update: PosteriorStep<'_>,
+    given: [Matrix; 2],
+    gradients: impl Fn(Weight, [f64; 2]) -> [f64; 2],
+) {
+    let before = Posterior::free(update.theta.value.view(), update.log_sigma2.value.view());
+    let [d_theta, d_log_sigma2] = for_weights(before, |weight, at| {
+        let (data, kl) = (
+            gradients(weight, [given[0][at], given[1][at]]),
+            weight.kl_gradients(Prior::LogUniform, update.kl_weight.into()),
+        );
+        [data[0] + kl[0], data[1] + kl[1]]
+    });
+    let theta = optimise(update.theta, &d_theta, update.step);
+    let log_sigma2 = optimise(update.log_sigma2, &d_log_sigma2, update.step);
+    if let Some(operands) = update.operands {
+        prepare(Prepare {
+            posterior: Posterior::free(theta.view(), log_sigma2.view()),
+            mask: update.mask,
+            operands,
+        });
+    }
+}
+
+fn prepare(op: Prepare<'_>) {
+    let [w, s] = for_weights(op.posterior, |weight, _| weight.operands(op.mask));
+    w.write(op.operands.w);
+    s.write(op.operands.s);
 }
 
 fn fill(view: ViewMut<'_>, value: impl FnMut(usize, usize) -> f64) {
@@ -97,16 +104,16 @@ impl Backend for Reference {
     }
 
     fn prepare(&self, op: Prepare<'_>, _: Precision) -> Result<()> {
-        write_operands(&read_posterior(op.posterior), op.mask, op.operands);
+        prepare(op);
         Ok(())
     }
 
     fn prepare_backward(&self, op: PrepareBackward<'_>, _: Precision) -> Result<()> {
-        let out = op.gradients;
-        let raw = [out.d_theta.view(), out.d_log_sigma2.view()].map(Matrix::read);
-        let [d_theta, d_log_sigma2] = chain(&read_posterior(op.posterior), op.mask, raw);
-        d_theta.write(out.d_theta);
-        d_log_sigma2.write(out.d_log_sigma2);
+        let [dw, ds] = [op.d_theta.view(), op.d_spread.view()].map(Matrix::read);
+        let [d_theta, d_spread] =
+            for_weights(op.posterior, |weight, at| weight.chain(op.mask, [dw[at], ds[at]]));
+        d_theta.write(op.d_theta);
+        d_spread.write(op.d_spread);
         Ok(())
     }
 
@@ -121,47 +128,89 @@ impl Backend for Reference {
     }
 
     fn backward_weight(&self, op: BackwardWeight<'_>, precision: Precision) -> Result<()> {
-        let [dw, ds, db] = products::weight_gradients([op.g, op.x, op.s], op.sampled, precision);
-        dw.write(op.dw);
-        ds.write(op.ds);
-        op.db.into_iter().for_each(|out| db.write(out));
+        let map = Map { convolution: op.convolution, precision };
+        let gradients = products::weight_gradients([op.g, op.x, op.s], op.sampled, map);
+        for (gradient, out) in gradients.iter().zip([Some(op.dw), op.ds, op.db]) {
+            out.into_iter().for_each(|out| gradient.keep(out, op.accumulate));
+        }
         Ok(())
     }
 
     fn backward_update(&self, op: BackwardUpdate<'_>, precision: Precision) -> Result<()> {
-        let inputs = [op.g, op.x, op.update.operands.s.view()];
-        let [dw, ds, db] = products::weight_gradients(inputs, op.sampled, precision);
+        let (map, mask) = (Map { convolution: None, precision }, op.update.mask);
+        let [dw, ds, db] = products::weight_gradients([op.g, op.x, op.s()?], op.sampled, map);
         if let Some(bias) = op.bias {
             optimise(bias, &db, op.update.step);
         }
-        step_posterior(op.update, [dw, ds]);
+        step_posterior(op.update, [dw, ds], |weight, raw| weight.chain(mask, raw));
         Ok(())
     }
 
     fn kl(&self, op: Kl<'_>, _: Precision) -> Result<()> {
-        let posterior = read_posterior(op.posterior);
-        let sum = |term: &dyn Fn(f64, f64) -> f64| {
-            posterior[0].zip(&posterior[1], term).values().iter().sum()
-        };
-        let kept = |theta, l| f64::from(!formulas::is_pruned(theta, l, Some(op.threshold)));
-        let totals: [f64; 2] = [sum(&formulas::kl), sum(&kept)];
-        fill(op.totals, |_, j| totals[j]);
-        if let Some((weight, out)) = op.gradients {
-            let before = [out.d_theta.view(), out.d_log_sigma2.view()].map(Matrix::read);
-            let [d_theta, d_log_sigma2] = add_kl_gradients(&posterior, weight, before);
-            d_theta.write(out.d_theta);
-            d_log_sigma2.write(out.d_log_sigma2);
-        }
+        let (of, factor) = (op.divergence, f64::from(op.divergence.factor));
+        let terms = for_weights(of.posterior, |weight, _| {
+            [factor * weight.kl(of.prior), f64::from(!weight.is_pruned(op.mask))]
+        });
+        fill(op.totals, |_, j| terms[j].values().iter().sum());
+        Ok(())
+    }
+
+    fn kl_backward(&self, op: KlBackward<'_>, _: Precision) -> Result<()> {
+        let of = op.divergence;
+        let [d_theta, d_spread] =
+            for_weights(of.posterior, |weight, _| weight.kl_gradients(of.prior, of.factor.into()));
+        op.d_theta.into_iter().for_each(|out| d_theta.keep(out, op.accumulate));
+        d_spread.keep(op.d_spread, op.accumulate);
         Ok(())
     }
 
     fn update(&self, op: Update<'_>, _: Precision) -> Result<()> {
-        optimise(op.parameter, &Matrix::read(op.gradient), op.step);
+        let (decay, ceiling) = (f64::from(op.weight_decay), f64::from(op.ceiling));
+        let gradient = Matrix::read(op.gradient)
+            .zip(&Matrix::read(op.parameter.value.view()), |g, value| g + decay * value);
+        let values = optimise(op.parameter, &gradient, op.step);
+        Matrix::read(values.view())
+            .map(|value| if value > ceiling { ceiling } else { value })
+            .write(values);
         Ok(())
     }
 
     fn update_posterior(&self, op: UpdatePosterior<'_>, _: Precision) -> Result<()> {
-        step_posterior(op.update, [op.dw, op.ds].map(Matrix::read));
+        step_posterior(op.update, [op.d_theta, op.d_log_sigma2].map(Matrix::read), |_, given| {
+            given
+        });
+        Ok(())
+    }
+
+    fn dropout(&self, op: Dropout<'_>, _: Precision) -> Result<()> {
+        units::dropout(op);
+        Ok(())
+    }
+
+    fn dropout_backward(&self, op: DropoutBackward<'_>, _: Precision) -> Result<()> {
+        units::dropout_backward(op);
+        Ok(())
+    }
+
+    fn max_pool(&self, op: MaxPool<'_>, _: Precision) -> Result<()> {
+        units::max_pool(op);
+        Ok(())
+    }
+
+    fn max_pool_backward(&self, op: MaxPoolBackward<'_>, _: Precision) -> Result<()> {
+        units::max_pool_backward(op);
+        Ok(())
+    }
+
+    fn sum(&self, op: Sum<'_>, _: Precision) -> Result<()> {
+        let values = Matrix::read(op.values);
+        let terms = op.factors.map(|factors| values.zip(&Matrix::read(factors), |a, b| a * b));
+        terms.unwrap_or(values).summed(op.out.shape()).write(op.out);
+        Ok(())
+    }
+
+    fn convert(&self, op: Convert<'_>, _: Precision) -> Result<()> {
+        Matrix::read(op.from).write(op.to);
         Ok(())
     }
 
@@ -193,31 +242,7 @@ impl Backend for Reference {
     }
 
     fn score(&self, op: Score<'_>, _: Precision) -> Result<()> {
-        let [outputs, targets] = [op.outputs, op.targets].map(Matrix::read);
-        let score_row = |i: usize| -> ([f64; 2], Vec<f64>) {
-            let row = outputs.row(i);
-            match op.loss {
-                Loss::CrossEntropy => {
-                    let (label, total) = (targets[[i, 0]] as usize, formulas::log_sum_exp(row));
-                    let best =
-                        (0..row.len()).fold(0, |best, j| if row[j] > row[best] { j } else { best });
-                    let loss = total - row.get(label).unwrap_or(&f64::NAN);
-                    let slope = |j: usize| (row[j] - total).exp() - f64::from(j == label);
-                    ([loss, f64::from(best != label)], (0..row.len()).map(slope).collect())
-                }
-                Loss::SquaredError => {
-                    let residuals: Vec<_> =
-                        row.iter().zip(targets.row(i)).map(|(y, t)| y - t).collect();
-                    let distance: f64 = residuals.iter().map(|residual| residual * residual).sum();
-                    ([0.5 * distance, distance], residuals)
-                }
-            }
-        };
-        let rows: Vec<_> = (0..outputs.shape()[0]).map(score_row).collect();
-        fill(op.scores, |i, j| rows[i].0[j]);
-        if let Some((factor, gradient)) = op.gradient {
-            fill(gradient, |i, j| f64::from(factor) * rows[i].1[j]);
-        }
+        units::score(op);
         Ok(())
     }
 }

@@ -1,17 +1,112 @@
 //! The three products of a layer, for each estimator.
 
 use super::{Matrix, fill, formulas};
-use crate::ops::{BackwardInput, Forward, PerExample, Sample, Sampled};
-use crate::{Precision, View};
+use crate::ops::{BackwardInput, Convolution, Forward, PerExample, Sample, Sampled};
+use crate::{Noise, Precision, View};
 
-/// `a · bᵀ`, from operands rounded to the precision.
-fn product(precision: Precision, a: &Matrix, b: &Matrix) -> Matrix {
-    let round = |matrix: &Matrix| matrix.map(|value| formulas::round(precision, value));
-    round(a).times_transposed(&round(b))
+/// A linear map or a convolution, from operands rounded to a precision.
+#[derive(Clone, Copy)]
+pub(super) struct Map {
+    pub convolution: Option<Convolution>,
+    pub precision: Precision,
 }
 
+/// Every way in which a weight `[n, k]` joins an input to an output, as `[output, n, k, input]`.
+fn links(convolution: Convolution) -> Vec<[usize; 4]> {
+    let Convolution { input: [_, height, width], window, .. } = convolution;
+    let ([channels, down, across], [outputs, inputs]) = (convolution.output(), convolution.group());
+    let mut links = Vec::new();
+    for output in 0..channels * down * across {
+        let (n, y, x) = (output / (down * across), output / across % down, output % across);
+        for k in 0..convolution.weights()[1] {
+            let (channel, tap) = (n / outputs * inputs + k / window.taps(), k % window.taps());
+            let y = window.pixel(0, [y, tap / window.kernel_size[1]], height);
+            let x = window.pixel(1, [x, tap % window.kernel_size[1]], width);
+            links.extend(y.zip(x).map(|(y, x)| [output, n, k, (channel * height + y) * width + x]));
+        }
+    }
+    links
+}
+
+impl Map {
+    /// Adds `term(example, link)`, a place and a value, over the batch and all links.
+    fn gather(
+        convolution: Convolution,
+        batch: usize,
+        shape: [usize; 2],
+        term: impl Fn(usize, [usize; 4]) -> ([usize; 2], f64),
+    ) -> Matrix {
+        let (mut sums, links) = (vec![0.0; shape[0] * shape[1]], links(convolution));
+        for ([i, j], value) in (0..batch)
+            .flat_map(|b| links.iter().map(move |&link| (b, link)))
+            .map(|(b, link)| term(b, link))
+        {
+            sums[i * shape[1] + j] += value;
+        }
+        Matrix::from_fn(shape, |i, j| sums[i * shape[1] + j])
+    }
+
+    fn round(self, matrices: [&Matrix; 2]) -> [Matrix; 2] {
+        matrices.map(|matrix| matrix.map(|value| formulas::round(self.precision, value)))
+    }
+
+    /// `x · wᵀ`
+    fn apply(self, x: &Matrix, w: View<'_>) -> Matrix {
+        let ([x, w], batch) = (self.round([x, &Matrix::read(w)]), x.shape()[0]);
+        let Some(of) = self.convolution else { return x.times_transposed(&w) };
+        Self::gather(
+            of,
+            batch,
+            [batch, of.output().iter().product()],
+            |b, [output, n, k, input]| ([b, output], x[[b, input]] * w[[n, k]]),
+        )
+    }
+
+    /// `g · w`
+    fn back(self, g: &Matrix, w: View<'_>) -> Matrix {
+        let ([g, w], batch) = (self.round([g, &Matrix::read(w)]), g.shape()[0]);
+        let Some(of) = self.convolution else { return g.times_transposed(&w.transposed()) };
+        Self::gather(of, batch, [batch, of.input.iter().product()], |b, [output, n, k, input]| {
+            ([b, input], g[[b, output]] * w[[n, k]])
+        })
+    }
+
+    /// `gᵀ · x`
+    fn over_batch(self, g: &Matrix, x: &Matrix) -> Matrix {
+        let [g, x] = self.round([g, x]);
+        let Some(of) = self.convolution else {
+            return g.transposed().times_transposed(&x.transposed());
+        };
+        Self::gather(of, g.shape()[0], of.weights(), |b, [output, n, k, input]| {
+            ([n, k], g[[b, output]] * x[[b, input]])
+        })
+    }
+
+    fn of_noise(self) -> Self {
+        Self { precision: self.precision.of_noise(), ..self }
+    }
+
+    /// Per-example noise has no tensor cores to round its operands.
+    fn exact_if(self, per_example: bool) -> Self {
+        Self { precision: if per_example { Precision::F32 } else { self.precision }, ..self }
+    }
+
+    fn positions(self) -> usize {
+        self.convolution.map_or(1, |of| of.positions())
+    }
+
+    fn normal(self, noise: Noise, b: usize, col: usize) -> f64 {
+        let (channel, group) =
+            (col / self.positions(), self.convolution.map_or(usize::MAX, |of| of.group()[0]));
+        let row = (noise.row_offset as usize + b) * self.positions() + col % self.positions();
+        formulas::group_normal(noise, row, channel / group, channel % group)
+    }
+}
+
+/// `a ⊙ b`, where each column of `b` may serve a run of those of `a`.
 fn times(a: &Matrix, b: View<'_>) -> Matrix {
-    a.zip(&Matrix::read(b), |a, b| a * b)
+    let b = Matrix::read(b);
+    Matrix::from_fn(a.shape(), |i, j| a[[i, j]] * b[[i, j / (a.shape()[1] / b.shape()[1])]])
 }
 
 /// One example's noise in one weight, and its derivative with respect to the variance.
@@ -20,30 +115,25 @@ fn weight_noise(each: PerExample<'_>) -> impl Fn(usize, usize, usize) -> (f64, f
     move |b, n, k| formulas::sample(0.0, s[[n, k]], formulas::example_normal(each.noise, b, n, k))
 }
 
-/// Per-example noise has no tensor cores to round its operands.
-fn unless(per_example: bool, precision: Precision) -> Precision {
-    if per_example { Precision::F32 } else { precision }
-}
-
 pub(super) fn forward(op: Forward<'_>, precision: Precision) {
-    let precision = unless(matches!(op.sample, Some(Sample::PerExample(_))), precision);
+    let per_example = matches!(op.sample, Some(Sample::PerExample(_)));
+    let map = Map { convolution: op.convolution, precision }.exact_if(per_example);
     let (x, bias, shape) = (Matrix::read(op.x), op.bias.map(Matrix::read), op.y.shape());
-    let mean = product(precision, &x, &Matrix::read(op.w));
+    let mean = map.apply(&x, op.w);
     let noise = match op.sample {
         None => mean.map(|_| 0.0),
         Some(Sample::Lrt { s, noise, r }) => {
-            let variance = product(precision, &x.map(|x| x * x), &Matrix::read(s));
-            let draw =
-                |b, n| formulas::sample(0.0, variance[[b, n]], formulas::normal(noise, b, n));
+            let variance = map.of_noise().apply(&x.map(|x| x * x), s);
+            let draw = |b, n| formulas::sample(0.0, variance[[b, n]], map.normal(noise, b, n));
             if let Some(r) = r {
                 fill(r, |b, n| draw(b, n).1);
             }
             Matrix::from_fn(shape, |b, n| draw(b, n).0)
         }
-        Some(Sample::Flipout(flips)) => {
-            let flipped = times(&x, flips.input_signs);
-            times(&product(precision, &flipped, &Matrix::read(flips.delta)), flips.output_signs)
-        }
+        Some(Sample::Flipout(flips)) => times(
+            &map.of_noise().apply(&times(&x, flips.input_signs), flips.delta),
+            flips.output_signs,
+        ),
         Some(Sample::PerExample(each)) => {
             let draw = weight_noise(each);
             Matrix::from_fn(shape, |b, n| {
@@ -52,22 +142,25 @@ pub(super) fn forward(op: Forward<'_>, precision: Precision) {
         }
     };
     fill(op.y, |b, n| {
-        let bias = bias.as_ref().map_or(0.0, |bias| bias[[0, n]]);
+        let bias = bias.as_ref().map_or(0.0, |bias| bias[[0, n / map.positions()]]);
         formulas::activate(op.activation, mean[[b, n]] + bias + noise[[b, n]])
     });
 }
 
 pub(super) fn backward_input(op: BackwardInput<'_>, precision: Precision) {
-    let precision = unless(matches!(op.sampled, Sampled::PerExample(_)), precision);
+    let per_example = matches!(op.sampled, Sampled::PerExample(_));
+    let map = Map { convolution: op.convolution, precision }.exact_if(per_example);
     let [g, x] = [op.g, op.x].map(Matrix::read);
-    let through = |g: &Matrix, weights| product(precision, g, &Matrix::read(weights).transposed());
-    let by_mean = through(&g, op.w);
+    let by_mean = map.back(&g, op.w);
     let by_noise = match op.sampled {
-        Sampled::Shared { .. } => x.map(|_| 0.0),
-        Sampled::Lrt { r } => through(&times(&g, r), op.s).zip(&x, |sum, x| 2.0 * x * sum),
-        Sampled::Flipout { flips, .. } => {
-            times(&through(&times(&g, flips.output_signs), flips.delta), flips.input_signs)
+        Sampled::Mean | Sampled::Shared { .. } => x.map(|_| 0.0),
+        Sampled::Lrt { r } => {
+            map.of_noise().back(&times(&g, r), op.s).zip(&x, |sum, x| 2.0 * x * sum)
         }
+        Sampled::Flipout { flips, .. } => times(
+            &map.of_noise().back(&times(&g, flips.output_signs), flips.delta),
+            flips.input_signs,
+        ),
         Sampled::PerExample(noise) => {
             let draw = weight_noise(PerExample { s: op.s, noise });
             Matrix::from_fn(x.shape(), |b, k| {
@@ -88,17 +181,18 @@ pub(super) fn backward_input(op: BackwardInput<'_>, precision: Precision) {
 pub(super) fn weight_gradients(
     [g, x, s]: [View<'_>; 3],
     sampled: Sampled<'_>,
-    precision: Precision,
+    map: Map,
 ) -> [Matrix; 3] {
-    let precision = unless(matches!(sampled, Sampled::PerExample(_)), precision);
+    let map = map.exact_if(matches!(sampled, Sampled::PerExample(_)));
     let [g, x] = [g, x].map(Matrix::read);
-    let over_batch = |g: &Matrix, x: &Matrix| product(precision, &g.transposed(), &x.transposed());
-    let (dw, batch) = (over_batch(&g, &x), 0..g.shape()[0]);
+    let (dw, batch) = (map.over_batch(&g, &x), 0..g.shape()[0]);
     let ds = match sampled {
-        Sampled::Lrt { r } => over_batch(&times(&g, r), &x.map(|x| x * x)),
+        Sampled::Mean => dw.map(|_| 0.0),
+        Sampled::Lrt { r } => map.of_noise().over_batch(&times(&g, r), &x.map(|x| x * x)),
         Sampled::Shared { weight_r } => times(&dw, weight_r),
         Sampled::Flipout { flips, weight_r } => times(
-            &over_batch(&times(&g, flips.output_signs), &times(&x, flips.input_signs)),
+            &map.of_noise()
+                .over_batch(&times(&g, flips.output_signs), &times(&x, flips.input_signs)),
             weight_r,
         ),
         Sampled::PerExample(noise) => {
@@ -108,6 +202,6 @@ pub(super) fn weight_gradients(
             })
         }
     };
-    let db = Matrix::from_fn([1, g.shape()[1]], |_, n| batch.clone().map(|b| g[[b, n]]).sum());
+    let db = g.summed([1, dw.shape()[0]]);
     [dw, ds, db]
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use half::bf16;
+use half::{bf16, f16};
 
 /// The type of a tensor's elements. The discriminants are shared with the CUDA kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,8 @@ pub enum DType {
     U32 = 3,
     /// Sums over many values.
     F64 = 4,
+    /// Means, activations and their gradients at [`Precision::F16`](crate::Precision::F16).
+    F16 = 5,
 }
 
 impl DType {
@@ -25,7 +27,7 @@ impl DType {
     pub const fn size(self) -> usize {
         match self {
             Self::U8 => 1,
-            Self::Bf16 => 2,
+            Self::Bf16 | Self::F16 => 2,
             Self::F32 | Self::U32 => 4,
             Self::F64 => 8,
         }
@@ -68,6 +70,7 @@ macro_rules! element {
 }
 element!(f32, F32, |value| value as f32);
 element!(bf16, Bf16, |value| bf16::from_f32(value as f32));
+element!(f16, F16, |value| f16::from_f32(value as f32));
 element!(u8, U8, |value| value as u8);
 element!(u32, U32, |value| value as u32);
 element!(f64, F64, std::convert::identity);
@@ -76,7 +79,7 @@ element!(f64, F64, std::convert::identity);
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::tensor::with_element!(@each $dtype, $T, $body,
-            F32 f32, Bf16 half::bf16, U8 u8, U32 u32, F64 f64)
+            F32 f32, Bf16 half::bf16, F16 half::f16, U8 u8, U32 u32, F64 f64)
     };
     (@each $dtype:expr, $T:ident, $body:expr, $($variant:ident $type:ty),+) => {
         match $dtype {

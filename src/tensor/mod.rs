@@ -3,6 +3,7 @@
 mod buffer;
 mod dtype;
 mod view;
+mod workspace;
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,6 +15,8 @@ pub(crate) use dtype::with_element;
 pub use dtype::{DType, Element};
 pub use view::{Layout, MAX_DIMENSION, View, ViewMut};
 pub(crate) use view::{Tile, check_length};
+pub use workspace::WorkspaceSize;
+pub(crate) use workspace::{Cutter, Take};
 
 use crate::error::require;
 use crate::{Error, Result};

@@ -38,6 +38,13 @@ impl Layout {
         Ok(Self { location: Location::Host, address, dtype: T::DTYPE, rows, cols, pitch: cols })
     }
 
+    #[inline]
+    fn pitched(data: *const [f32], [rows, cols]: [usize; 2], pitch: usize) -> Self {
+        assert!(cols <= pitch && rows * pitch <= data.len() + (pitch - cols));
+        let address = data.expose_provenance() as u64;
+        Self { location: Location::Host, address, dtype: DType::F32, rows, cols, pitch }
+    }
+
     /// The part of the matrix that lies inside both ranges.
     #[inline]
     fn clip(self, rows: Range<usize>, cols: Range<usize>) -> Self {
@@ -94,6 +101,12 @@ impl<'a> View<'a> {
     /// Borrows a row-major slice in host memory.
     pub fn from_slice<T: Element>(data: &'a [T], shape: [usize; 2]) -> Result<Self> {
         Ok(Self { layout: Layout::of_slice(data, shape)?, borrow: PhantomData })
+    }
+
+    /// Borrows a slice whose rows lie `pitch` apart.
+    #[inline]
+    pub(crate) fn with_pitch(data: &'a [f32], shape: [usize; 2], pitch: usize) -> Self {
+        Self { layout: Layout::pitched(data, shape, pitch), borrow: PhantomData }
     }
 
     /// Borrows memory that this crate did not allocate.
@@ -154,13 +167,10 @@ impl<'a> ViewMut<'a> {
         Ok(Self { layout: Layout::of_slice(&raw mut *data, shape)?, borrow: PhantomData })
     }
 
-    /// Borrows a slice that holds `rows` whole pitches.
+    /// Borrows a slice whose rows lie `pitch` apart.
     #[inline]
-    pub(crate) fn with_pitch(data: &'a mut [f32], [rows, cols]: [usize; 2], pitch: usize) -> Self {
-        assert!(cols <= pitch && rows * pitch <= data.len());
-        let (address, location) = (data.as_mut_ptr().expose_provenance() as u64, Location::Host);
-        let layout = Layout { location, address, dtype: DType::F32, rows, cols, pitch };
-        Self { layout, borrow: PhantomData }
+    pub(crate) fn with_pitch(data: &'a mut [f32], shape: [usize; 2], pitch: usize) -> Self {
+        Self { layout: Layout::pitched(&raw mut *data, shape, pitch), borrow: PhantomData }
     }
 
     /// Borrows memory that this crate did not allocate.

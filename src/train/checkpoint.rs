@@ -4,24 +4,29 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::compaction::Progress;
+use super::state::{Moment, State};
 use super::{TrainConfig, Trainer};
 use crate::io::ModelFile;
-use crate::{Dataset, Device, Error, Precision, Result};
+use crate::{Dataset, Device, Error, Precision, Result, Sequential};
 
 #[derive(Debug, Serialize, Deserialize)]
-struct State {
+struct Run {
     config: TrainConfig,
     step: u64,
     precision: Precision,
     data_checksum: u32,
     notes: serde_json::Value,
+    compaction: Option<Progress>,
 }
+
+const MOMENTS: [&str; 2] = ["first_moment", "second_moment"];
 
 /// A model file that also holds a run's settings, position and optimiser state.
 #[derive(Debug)]
 pub struct Checkpoint {
     file: ModelFile,
-    state: State,
+    run: Run,
 }
 
 impl Checkpoint {
@@ -29,40 +34,63 @@ impl Checkpoint {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let file = ModelFile::read(path.as_ref())?;
         let finished = || file.problem("this is a finished model, not a checkpoint");
-        let state = State::deserialize(file.training.as_ref().ok_or_else(finished)?);
-        Ok(Self { state: state.map_err(|error| file.problem(error))?, file })
+        let run = Run::deserialize(file.metadata.training.as_ref().ok_or_else(finished)?);
+        Ok(Self { run: run.map_err(|error| file.problem(error))?, file })
     }
 
     /// The run's settings.
     pub fn config(&self) -> &TrainConfig {
-        &self.state.config
+        &self.run.config
     }
 
     /// The precision that the run used.
     pub fn precision(&self) -> Precision {
-        self.state.precision
+        self.run.precision
     }
 
     /// What the caller stored with it.
     pub fn notes(&self) -> &serde_json::Value {
-        &self.state.notes
+        &self.run.notes
     }
 
     /// Continues the run on its own data. On the same kind of device, at the same precision, it
     /// gives the bits of a run that was never stopped.
     pub fn resume<'a>(mut self, device: &Device, data: &'a Dataset) -> Result<Trainer<'a>> {
-        if data.checksum() != self.state.data_checksum {
+        if data.checksum() != self.run.data_checksum {
             return Err(self.file.problem("this run was started on other data"));
         }
-        let mut trainer = Trainer::new(self.file.take_model(device)?, data, self.state.config)?;
-        if self.state.step > trainer.total_steps() {
+        let model = self.file.take_model()?;
+        let mut trainer =
+            Trainer::new(Sequential::from_snapshot(device, &model)?, data, self.run.config)?;
+        if self.run.step > trainer.total_steps() {
             return Err(self.file.problem("its step lies past the end of its run"));
         }
-        trainer.optimizer.steps = self.state.step;
-        for (name, moment) in trainer.optimizer.state() {
-            moment.write(&self.file.take(&format!("optimizer.{name}"), &moment.shape())?)?;
+        trainer.optimizer.steps = self.run.step;
+        trainer.compaction = trainer.compaction.filter(|_| self.run.compaction.is_some());
+        if let Some((compaction, progress)) = trainer.compaction.as_mut().zip(self.run.compaction) {
+            if !(progress.kept.fits(&compaction.specs) && progress.alive.fits(&compaction.specs)) {
+                return Err(self.file.problem("its live units do not fit its model"));
+            }
+            compaction.progress = progress;
         }
-        Ok(trainer)
+        let mut moments = Vec::new();
+        for moment in &MOMENTS[..1 + usize::from(trainer.config.rule.is_adam())] {
+            let mut take = |name: String, shape: [usize; 2]| {
+                self.file.take(&format!("optimizer.{name}.{moment}"), &shape)
+            };
+            let layers = model.layers.iter().enumerate().map(|(index, (spec, _))| {
+                spec.names()
+                    .zip(spec.shapes())
+                    .try_map(|(name, shape)| take(format!("{index}.{name}"), shape))
+            });
+            let layers = layers.collect::<Result<_>>()?;
+            let noise = trainer
+                .model
+                .learns_noise()
+                .then(|| take("likelihood".into(), [1, trainer.model.outputs()]));
+            moments.push(Moment { layers, noise: noise.transpose()? });
+        }
+        trainer.set_state(State { model, moments }).map(|()| trainer)
     }
 }
 
@@ -74,18 +102,27 @@ impl Trainer<'_> {
         path: impl AsRef<Path>,
         notes: serde_json::Value,
     ) -> Result<()> {
-        let state = State {
+        let run = Run {
             config: self.config.clone(),
             step: self.report()?.step,
             precision: self.model.device().precision(),
             data_checksum: self.batches.data.checksum(),
             notes,
+            compaction: self.compaction.as_ref().map(|compaction| compaction.progress.clone()),
         };
-        let mut file = ModelFile::of(&self.model, path.as_ref())?;
-        file.training =
-            Some(serde_json::to_value(state).map_err(|error| Error::file(path.as_ref(), error))?);
-        for (name, moment) in self.optimizer.state() {
-            file.insert(format!("optimizer.{name}"), &moment.shape(), moment.to_vec()?);
+        let State { model, moments } = self.state()?;
+        let (specs, mut file) = (model.specs(), ModelFile::of(model, path.as_ref())?);
+        file.metadata.training =
+            Some(serde_json::to_value(run).map_err(|error| Error::file(path.as_ref(), error))?);
+        for (Moment { layers, noise }, moment) in moments.into_iter().zip(MOMENTS) {
+            for (index, (spec, layer)) in specs.iter().zip(layers).enumerate() {
+                for ((name, shape), values) in spec.names().zip(spec.shapes()).zip(layer) {
+                    file.insert(format!("optimizer.{index}.{name}.{moment}"), &shape, values);
+                }
+            }
+            if let Some(values) = noise {
+                file.insert(format!("optimizer.likelihood.{moment}"), &[1, values.len()], values);
+            }
         }
         file.write()
     }

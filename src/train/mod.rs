@@ -2,6 +2,8 @@
 
 mod batches;
 mod checkpoint;
+mod compaction;
+mod state;
 
 use serde::{Deserialize, Serialize};
 
@@ -9,14 +11,17 @@ pub(crate) use batches::Batches;
 pub use batches::Scores;
 pub use checkpoint::Checkpoint;
 
+use compaction::Compaction;
+
 use crate::data::{Dataset, shuffle};
 use crate::error::require;
-use crate::nn::{Draw, Estimator, Sequential, Summary};
+use crate::nn::{Draw, Estimator, Likelihood, Preprocessing, Sequential, Summary};
 use crate::optim::{MAX_KL_WEIGHT, Optimizer, RateSchedule, Rates, WarmUp};
 use crate::{Error, Purpose, Result, Rule};
 
 /// The settings of a run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct TrainConfig {
     /// Passes over the data; 200 by default. The schedules stretch to fit.
     pub epochs: u64,
@@ -34,6 +39,11 @@ pub struct TrainConfig {
     pub kl_weight: f64,
     /// How β gets there.
     pub warm_up: WarmUp,
+    /// For layers whose weights have no prior; 0 by default.
+    pub weight_decay: f64,
+    /// Whether Sparse VD's dead units leave the run, which makes it faster. On by default. The
+    /// trained model has its original shape either way.
+    pub compact: bool,
     /// Fixes the noise and the order of the examples.
     pub seed: u64,
 }
@@ -49,6 +59,8 @@ impl Default for TrainConfig {
             rule: Rule::ADAM,
             kl_weight: 1.0,
             warm_up: WarmUp::default(),
+            weight_decay: 0.0,
+            compact: true,
             seed: 0,
         }
     }
@@ -96,20 +108,32 @@ pub struct Trainer<'a> {
     optimizer: Optimizer,
     config: TrainConfig,
     batches: Batches<'a>,
+    compaction: Option<Compaction>,
     /// The positions of the current epoch that have been trained on; `None` before its shuffle.
     seen: Option<std::ops::Range<usize>>,
 }
 
 impl<'a> Trainer<'a> {
-    /// Starts a run. A model that has no preprocessing gets [`Dataset::preprocessing`].
+    /// Starts a run. A categorical model of target values gets [`Dataset::likelihood`]. One that has
+    /// no preprocessing gets [`Dataset::preprocessing`], and standardised targets if it learns its
+    /// noise.
     pub fn new(mut model: Sequential, data: &'a Dataset, config: TrainConfig) -> Result<Self> {
         config.check()?;
-        if model.preprocessing().is_none() && model.inputs() == data.inputs() {
-            model.set_preprocessing(data.preprocessing())?;
+        let fits = model.outputs() == data.outputs();
+        if model.likelihood == Likelihood::Categorical && fits {
+            model.set_likelihood(data.likelihood())?;
         }
-        let batches = Batches::new(&model, data, config.estimator, config.batch_size)?;
-        let optimizer = Optimizer::new(model.layers(), config.rule)?;
-        let trainer = Self { model, optimizer, config, batches, seen: None };
+        if model.preprocessing().is_none() && model.inputs() == data.inputs() {
+            let targets = data.target_scaling().filter(|_| fits && model.learns_noise());
+            model.set_preprocessing(Preprocessing { targets, ..data.preprocessing() })?;
+        }
+        let batches = Batches::new(&model, data, None, config.estimator, config.batch_size)?;
+        let optimizer =
+            Optimizer::new(&model, config.rule)?.with_weight_decay(config.weight_decay)?;
+        let specs = model.layers().iter().map(|layer| *layer.spec()).collect();
+        let compaction =
+            Compaction::new(specs, model.preprocessing().cloned()).filter(|_| config.compact);
+        let trainer = Self { model, optimizer, config, batches, compaction, seen: None };
         // The step is a 32-bit word of the noise counter.
         require!(
             trainer.total_steps() <= 1 << 32,
@@ -123,7 +147,7 @@ impl<'a> Trainer<'a> {
         while !self.is_finished() {
             self.step()?;
         }
-        Ok(self.model)
+        self.model()
     }
 
     /// Takes one step. The last of an epoch returns that epoch's [`report`](Self::report).
@@ -155,13 +179,34 @@ impl<'a> Trainer<'a> {
             self.optimizer.backward_and_step(&mut self.model, tape, x, None, rates)
         })?;
         self.seen = Some(first_seen..end);
-        (end == examples).then(|| self.report()).transpose()
+        if end < examples {
+            return Ok(None);
+        }
+        let report = self.report()?;
+        self.compact(report.epoch).map(|()| Some(report))
+    }
+
+    /// At the end of an epoch, lets the units that have stayed dead go.
+    fn compact(&mut self, epoch: u64) -> Result<()> {
+        let due = epoch.is_multiple_of(compaction::INTERVAL.div_ceil(self.steps_per_epoch()))
+            && !self.is_finished();
+        let Some(compaction) = self.compaction.as_mut().filter(|_| due) else { return Ok(()) };
+        let Some(next) = compaction.review(&self.model.snapshot()?) else { return Ok(()) };
+        let state = self.state()?;
+        state.model.check().map_err(|_| Error::Diverged { step: self.steps() })?;
+        self.compaction.iter_mut().for_each(|compaction| compaction.progress.kept = next.clone());
+        self.set_state(state)
     }
 
     /// Waits for the device, and measures the run. It fails with [`Error::Diverged`] or
     /// [`Error::Collapsed`] if there is no point in going on.
     pub fn report(&self) -> Result<Report> {
-        let (step, summary) = (self.steps(), self.model.summary()?);
+        let (step, mut summary) = (self.steps(), self.model.summary()?);
+        for (layer, spec) in
+            summary.layers.iter_mut().zip(self.compaction.iter().flat_map(|own| &own.specs))
+        {
+            layer.weights = spec.weights().iter().product::<usize>() as u64;
+        }
         let scores = self.batches.scores(self.seen.clone().unwrap_or_default())?;
         if !(scores.nll + summary.kl()).is_finite() {
             return Err(Error::Diverged { step });
@@ -197,13 +242,28 @@ impl<'a> Trainer<'a> {
         &self.config
     }
 
-    /// The model as it stands.
-    pub fn model(&self) -> &Sequential {
-        &self.model
+    /// A copy of the model as it stands, at the size that it started with.
+    pub fn model(&self) -> Result<Sequential> {
+        Sequential::from_snapshot(self.model.device(), &self.snapshot()?)
+    }
+
+    /// The units or channels that are still in the run, from the input to the output.
+    pub fn live_units(&self) -> Vec<usize> {
+        let specs = self.model.layers().iter().map(|layer| layer.spec());
+        specs
+            .clone()
+            .take(1)
+            .map(|first| first.input()[0])
+            .chain(specs.map(|spec| spec.output()[0]))
+            .collect()
     }
 
     /// Scores the model as it stands on other data. The run is not affected.
     pub fn evaluate(&mut self, data: &Dataset) -> Result<Scores> {
-        self.model.evaluate(data)
+        if self.model.inputs() == self.batches.data.inputs() {
+            self.model.evaluate(data)
+        } else {
+            self.model()?.evaluate(data)
+        }
     }
 }

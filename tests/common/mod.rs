@@ -4,10 +4,11 @@
 use std::path::Path;
 
 use sparse_vd::data::{Features, Targets};
-use sparse_vd::nn::Parameters;
+use sparse_vd::nn::{Approximation, Correlation, Parameters, Sharing};
 use sparse_vd::optim::WarmUp;
 use sparse_vd::{
-    CpuOptions, Dataset, Device, Estimator, Precision, Sequential, Split, TrainConfig, Trainer,
+    Activation, Architecture, CpuOptions, Dataset, Device, Estimator, Method, Precision,
+    Sequential, Split, TrainConfig, Trainer,
 };
 
 pub fn cpu(threads: usize) -> Device {
@@ -32,37 +33,83 @@ pub fn trainer<'a>(
     Trainer::new(Sequential::mlp(device, &widths, config.seed).unwrap(), data, config).unwrap()
 }
 
+/// Every method, with every form of variational dropout and each of its KLs.
+pub fn methods() -> Vec<Method> {
+    let learned = [
+        (Correlation::Independent, Sharing::Layer, Approximation::Cubic),
+        (Correlation::Independent, Sharing::Unit, Approximation::Bound),
+        (Correlation::Independent, Sharing::Weight, Approximation::Molchanov),
+        (Correlation::Correlated, Sharing::Layer, Approximation::Bound),
+        (Correlation::Correlated, Sharing::Unit, Approximation::Cubic),
+    ];
+    let others = [
+        Method::SparseVd,
+        Method::Dense,
+        Method::BinaryDropout { rate: 0.25 },
+        Method::GaussianDropout { rate: 0.2 },
+        Method::MeanField { prior_scale: 0.7 },
+    ];
+    others
+        .into_iter()
+        .chain(learned.map(|(noise, alpha, kl)| Method::VariationalDropout { noise, alpha, kl }))
+        .collect()
+}
+
+/// A fresh network for the data, by name.
+pub fn network(device: &Device, name: &str, method: Method, data: &Dataset) -> Sequential {
+    let specs = name.parse::<Architecture>().unwrap().specs(
+        data.image(),
+        data.outputs(),
+        method,
+        Activation::Relu,
+    );
+    Sequential::initial(device, &specs.unwrap(), 0).unwrap()
+}
+
 pub fn parameters(model: &Sequential) -> Vec<Parameters> {
     model.layers().iter().map(|layer| layer.parameters().unwrap()).collect()
 }
 
-/// Trains a small network on both devices with each estimator, and compares each epoch's loss and KL.
+/// Trains small networks on both devices with each estimator and each method, and compares each
+/// epoch's loss and KL.
 pub fn assert_follows_the_cpu(device: &Device) {
-    Estimator::ALL.into_iter().for_each(|estimator| assert_same_curve(device, estimator));
+    let data = digits().0.hold_out(0.15, 0).unwrap().1;
+    Estimator::ALL.into_iter().for_each(|estimator| {
+        assert_same_curve(device, &data, ("mlp:40,24", Method::SparseVd, estimator), 12)
+    });
+    let few = data.hold_out(0.04, 0).unwrap().1;
+    for (method, estimator) in methods().into_iter().zip(Estimator::ALL.into_iter().cycle()) {
+        assert_same_curve(device, &few, ("cnn:3,4:12", method, estimator), 3);
+    }
 }
 
-fn assert_same_curve(device: &Device, estimator: Estimator) {
-    let data = digits().0.hold_out(0.15, 0).unwrap().1;
+fn assert_same_curve(
+    device: &Device,
+    data: &Dataset,
+    (name, method, estimator): (&str, Method, Estimator),
+    count: u64,
+) {
     let config = TrainConfig {
         estimator,
         batch_size: 64,
         learning_rate: 0.01,
         kl_weight: 0.002,
         warm_up: WarmUp::NONE,
-        ..epochs(12)
+        ..epochs(count)
     };
     let curve = |device: &Device| {
-        let mut trainer = trainer(device, &[40, 24], &data, config.clone());
+        let mut trainer =
+            Trainer::new(network(device, name, method, data), data, config.clone()).unwrap();
         let reports = (0..trainer.total_steps()).filter_map(|_| trainer.step().unwrap());
         reports.map(|report| [report.scores.nll, report.summary.kl()]).collect::<Vec<_>>()
     };
     let (got, want) = (curve(device), curve(&cpu(1)));
-    assert!(want[11][0] < 0.5 * want[0][0], "the network does not learn: {want:?}");
+    assert!(count < 12 || want[11][0] < 0.5 * want[0][0], "the network does not learn: {want:?}");
     let tolerance = if device.precision() == Precision::F32 { 1e-3 } else { 3e-2 };
     for (a, b) in got.as_flattened().iter().zip(want.as_flattened()) {
         assert!(
-            (a - b).abs() < tolerance * b,
-            "{estimator} on {device:?} gives {got:?}, not {want:?}"
+            (a - b).abs() <= tolerance * b,
+            "{method:?}, {estimator} on {device:?} gives {got:?}, not {want:?}"
         );
     }
 }

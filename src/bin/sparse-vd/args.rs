@@ -1,13 +1,14 @@
 //! The command line's arguments.
 
-use std::fmt;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use sparse_vd::nn::{Approximation, Correlation, Sharing};
+use sparse_vd::ops::MAX_RATE;
 use sparse_vd::optim::{MAX_KL_WEIGHT, RateSchedule};
-use sparse_vd::{Dataset, Estimator, GpuPath, Precision, Threshold};
+use sparse_vd::{Activation, Architecture, Estimator, GpuPath, Precision, Threshold};
 
 /// Sparse Variational Dropout on CUDA tensor cores and SIMD CPUs
 #[derive(Debug, Parser)]
@@ -78,9 +79,11 @@ pub struct Train {
     /// Score this fraction of the training data, held out, in place of the test files
     #[arg(long, value_name = "FRACTION", value_parser = fraction)]
     pub holdout: Option<f64>,
-    /// lenet-300-100, or mlp:W1,W2,... with the hidden widths [default: lenet-300-100]
-    #[arg(long)]
-    pub model: Option<Hidden>,
+    #[command(flatten)]
+    pub network: Network,
+    /// Start from this trained model's weights, architecture and preprocessing
+    #[arg(long, value_name = "FILE", conflicts_with = "resume")]
+    pub init: Option<PathBuf>,
     /// How the noise is sampled [default: lrt]
     #[arg(long, ignore_case = true)]
     pub estimator: Option<Estimator>,
@@ -102,12 +105,12 @@ pub struct Train {
     /// The share of the run over which the KL's weight rises; less prunes harder [default: 0.4]
     #[arg(long, value_name = "FRACTION", value_parser = fraction)]
     pub warm_up: Option<f64>,
-    /// The log alpha from which a weight is pruned [default: 3]
-    #[arg(long, value_parser = threshold)]
-    pub threshold: Option<Threshold>,
-    /// Keep pruned weights in the mean while training
+    /// For the methods whose weights have no prior [default: 0]
+    #[arg(long, value_parser = kl_weight)]
+    pub weight_decay: Option<f64>,
+    /// Keep dead units in the run, so that every step costs the same
     #[arg(long)]
-    pub no_mask: bool,
+    pub no_compact: bool,
     /// Fixes the initial weights, the noise and the order of the examples [default: 0]
     #[arg(long)]
     pub seed: Option<u64>,
@@ -120,6 +123,64 @@ pub struct Train {
     /// The least time between checkpoints, which are made at the ends of epochs
     #[arg(long, value_name = "SECONDS", default_value_t = 2.0, value_parser = not_negative)]
     pub checkpoint_every: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum MethodName {
+    SparseVd,
+    Dense,
+    BinaryDropout,
+    GaussianDropout,
+    VariationalDropout,
+    MeanField,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum LikelihoodName {
+    Categorical,
+    Bernoulli,
+    Gaussian,
+}
+
+#[derive(Clone, Debug, Default, Args)]
+pub struct Network {
+    /// lenet-300-100, lenet-5, mlp:W1,W2,... with the hidden widths, or cnn:C1,C2,...:W1,W2,... with
+    /// the channels of pooled 3x3 convolutions before them [default: lenet-300-100]
+    #[arg(long)]
+    pub model: Option<Architecture>,
+    /// What follows each hidden layer [default: relu]
+    #[arg(long, ignore_case = true)]
+    pub activation: Option<Activation>,
+    /// [default: sparse-vd]
+    #[arg(long, ignore_case = true)]
+    pub method: Option<MethodName>,
+    /// sparse-vd: the log alpha from which a weight is pruned [default: 3]
+    #[arg(long, value_parser = threshold)]
+    pub threshold: Option<Threshold>,
+    /// sparse-vd: keep pruned weights in the mean while training
+    #[arg(long)]
+    pub no_mask: bool,
+    /// binary-dropout, gaussian-dropout: the rate; inputs and images get at most 0.2 [default: 0.5]
+    #[arg(long, value_parser = rate)]
+    pub rate: Option<f32>,
+    /// variational-dropout: where the noise goes [default: independent]
+    #[arg(long, ignore_case = true)]
+    pub noise: Option<Correlation>,
+    /// variational-dropout: what has an alpha of its own [default: unit]
+    #[arg(long, ignore_case = true)]
+    pub alpha: Option<Sharing>,
+    /// variational-dropout: the formula for the KL [default: cubic]
+    #[arg(long, ignore_case = true)]
+    pub kl: Option<Approximation>,
+    /// mean-field: the standard deviation of the prior [default: 1]
+    #[arg(long, value_parser = positive)]
+    pub prior_scale: Option<f64>,
+    /// [default: categorical for classes, gaussian for values]
+    #[arg(long, ignore_case = true)]
+    pub likelihood: Option<LikelihoodName>,
+    /// gaussian: fix the noise's standard deviation, in the target's units [default: learned]
+    #[arg(long, value_name = "DEVIATION", value_parser = positive)]
+    pub noise_scale: Option<f64>,
 }
 
 #[derive(Debug, Args)]
@@ -147,7 +208,7 @@ pub struct Bench {
     pub data: Option<PathBuf>,
     /// The network to train
     #[arg(long, default_value = "lenet-300-100")]
-    pub model: Hidden,
+    pub model: Architecture,
     /// How long to train it [default: enough for 3,000 steps]
     #[arg(long, value_parser = value_parser!(u64).range(1..))]
     pub epochs: Option<u64>,
@@ -191,43 +252,6 @@ impl FromStr for DeviceChoice {
     }
 }
 
-/// The widths of a perceptron's hidden layers.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Hidden(pub Vec<usize>);
-
-impl Hidden {
-    /// All widths, from the data's features to its classes.
-    pub fn widths(&self, train: &Dataset, test: &Dataset) -> Vec<usize> {
-        [&[train.inputs()], &self.0[..], &[train.outputs().max(test.outputs())]].concat()
-    }
-}
-
-impl Default for Hidden {
-    fn default() -> Self {
-        Self(vec![300, 100])
-    }
-}
-
-impl FromStr for Hidden {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let width = |text: &str| text.trim().parse().ok().filter(|&width| width > 0);
-        let hidden = match text.to_lowercase().split_once(':') {
-            Some(("mlp", "")) => Some(Self(Vec::new())),
-            Some(("mlp", widths)) => widths.split(',').map(width).collect::<Option<_>>().map(Self),
-            _ => text.eq_ignore_ascii_case("lenet-300-100").then(Self::default),
-        };
-        hidden.ok_or("expected lenet-300-100, or mlp:W1,W2,... with positive widths")
-    }
-}
-
-impl fmt::Display for Hidden {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "mlp:{}", self.0.iter().map(usize::to_string).collect::<Vec<_>>().join(","))
-    }
-}
-
 fn number(text: &str, expected: &str, valid: impl Fn(f64) -> bool) -> Result<f64, String> {
     let value = text.parse().ok().filter(|&value: &f64| value.is_finite() && valid(value));
     value.ok_or_else(|| format!("expected {expected}"))
@@ -245,6 +269,13 @@ fn kl_weight(text: &str) -> Result<f64, String> {
     number(text, &format!("a number from 0 to {MAX_KL_WEIGHT}"), |value| {
         (0.0..=MAX_KL_WEIGHT).contains(&value)
     })
+}
+
+fn rate(text: &str) -> Result<f32, String> {
+    number(text, &format!("a number from 0 to {MAX_RATE}"), |value| {
+        (0.0..=MAX_RATE).contains(&(value as f32))
+    })
+    .map(|rate| rate as f32)
 }
 
 fn fraction(text: &str) -> Result<f64, String> {

@@ -3,6 +3,7 @@
 mod args;
 mod bench;
 mod check;
+mod network;
 mod output;
 mod progress;
 mod run_files;

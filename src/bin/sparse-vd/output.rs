@@ -48,6 +48,8 @@ pub struct Scorecard {
 /// The time that this process spent training.
 #[derive(Serialize)]
 pub struct Timing {
+    /// What compaction has left, from the input to the output.
+    pub live_units: Vec<usize>,
     pub steps: u64,
     pub seconds: f64,
     pub step_ms: f64,
@@ -66,7 +68,7 @@ impl Scorecard {
             compression: summary.compression(),
             sparsity: summary.layers.iter().map(|layer| layer.sparsity()).collect(),
             kept: summary.layers.iter().map(|layer| layer.kept).collect(),
-            shapes: model.layers().iter().map(|layer| [layer.outputs(), layer.inputs()]).collect(),
+            shapes: model.layers().iter().map(|layer| layer.spec().weights()).collect(),
             timing: None,
         })
     }
@@ -88,7 +90,7 @@ impl Scorecard {
             self.test_examples
         )?;
         writeln!(text, "test NLL     {:.4}\ncompression  {:.1}x", self.nll, self.compression)?;
-        if let Some(Timing { steps, seconds, step_ms }) = self.timing {
+        if let Some(Timing { steps, seconds, step_ms, .. }) = self.timing {
             writeln!(text, "time         {seconds:.1} s for {steps} steps, {step_ms:.3} ms each")?;
         }
         print(&text)

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use clap::error::ErrorKind;
 use serde::Deserialize;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
-use sparse_vd::nn::Pruning;
+use sparse_vd::io::ModelFile;
 use sparse_vd::train::Checkpoint;
 use sparse_vd::{Dataset, Device, Sequential, TrainConfig, Trainer};
 
 use crate::Outcome;
-use crate::args::{Common, Hidden, Train};
+use crate::args::{Common, Train};
+use crate::network::misuse;
 use crate::output::{Scorecard, Timing, note};
 use crate::progress::Progress;
 use crate::run_files::{RunFiles, find_checkpoint};
@@ -45,7 +45,9 @@ pub fn run(args: &Train, common: &Common) -> Outcome {
         Some(checkpoint) => checkpoint.resume(&device, &train)?,
         None => start(args, &device, &train, &test)?,
     };
-    check_flags(args, &trainer)?;
+    if resumed.is_some() {
+        check_flags(args, &trainer, &train)?;
+    }
     let mut files =
         RunFiles::new(args.out.as_deref(), resumed.as_deref(), serde_json::to_value(source)?)?;
     let from = resumed.map_or(String::new(), |_| {
@@ -54,11 +56,12 @@ pub fn run(args: &Train, common: &Common) -> Outcome {
     note!("training on {} examples for {} epochs{from}", train.examples(), trainer.config().epochs);
 
     let timing = fit(&mut trainer, files.as_mut(), args.checkpoint_every)?;
-    let mut scorecard = Scorecard::new(trainer.evaluate(&test)?, trainer.model(), &test)?;
+    let mut model = trainer.model()?;
+    let mut scorecard = Scorecard::new(model.evaluate(&test)?, &model, &test)?;
     scorecard.timing = Some(timing);
     let Some(mut files) = files else { return scorecard.print(common.json) };
     // Saving comes last, so that only a run that succeeds replaces the file.
-    scorecard.print(common.json).and_then(|()| files.finish(trainer.model())).inspect_err(|_| {
+    scorecard.print(common.json).and_then(|()| files.finish(&model)).inspect_err(|_| {
         if files.save_checkpoint(&mut trainer).is_ok() {
             note!("note: the trained model is in {}", files.checkpoint.display());
         }
@@ -80,31 +83,34 @@ fn start<'a>(
         schedule: args.schedule.unwrap_or(default.schedule),
         estimator: args.estimator.unwrap_or(default.estimator),
         kl_weight: args.kl_weight.unwrap_or(default.kl_weight),
+        weight_decay: args.weight_decay.unwrap_or(default.weight_decay),
+        compact: !args.no_compact,
         seed: args.seed.unwrap_or(default.seed),
         ..default
     };
-    let widths = args.model.clone().unwrap_or_default().widths(train, test);
-    let mut model = Sequential::mlp(device, &widths, config.seed)?;
-    model.set_pruning(Pruning {
-        threshold: args.threshold.unwrap_or_default(),
-        in_training: !args.no_mask,
-    });
-    Ok(Trainer::new(model, train, config)?)
+    let trained =
+        args.init.as_deref().map(|file| ModelFile::read(file)?.take_model()).transpose()?;
+    let model = args.network.build([train, test], trained, config.seed)?;
+    Ok(Trainer::new(Sequential::from_snapshot(device, &model)?, train, config)?)
 }
 
 fn same<T: PartialEq + Debug>(flag: &str, given: Option<T>, kept: T) -> Result<(), clap::Error> {
     if given.is_none_or(|given| given == kept) {
         return Ok(());
     }
-    let message = format!("--{flag} cannot change in a resumed run, where it is {kept:?}\n");
-    Err(clap::Error::raw(ErrorKind::ArgumentConflict, message))
+    Err(misuse(&format!("--{flag} cannot change in a resumed run, where it is {kept:?}")))
 }
 
 /// A resumed run keeps its settings. Its flags may repeat them, but not change them.
-fn check_flags(args: &Train, trainer: &Trainer<'_>) -> Result<(), clap::Error> {
-    let (config, layers) = (trainer.config(), trainer.model().layers());
-    let hidden = Hidden(layers[1..].iter().map(|layer| layer.inputs()).collect());
-    same("model", args.model.as_ref().map(Hidden::to_string), hidden.to_string())?;
+fn check_flags(args: &Train, trainer: &Trainer<'_>, data: &Dataset) -> Outcome {
+    let (config, model) = (trainer.config(), trainer.snapshot()?);
+    let (specs, network) = (model.specs(), &args.network);
+    let outputs = specs[specs.len() - 1].outputs();
+    if network.specs(data.image(), outputs, Some(&specs))? != specs
+        || network.likelihood(&model, outputs)? != model.likelihood
+    {
+        return Err(misuse("--model, --method and their settings cannot change in a resumed run; to train on with others, use --init").into());
+    }
     same("estimator", args.estimator, config.estimator)?;
     same("epochs", args.epochs, config.epochs)?;
     same("batch-size", args.batch_size.map(|size| size as usize), config.batch_size)?;
@@ -113,8 +119,8 @@ fn check_flags(args: &Train, trainer: &Trainer<'_>) -> Result<(), clap::Error> {
     same("kl-weight", args.kl_weight, config.kl_weight)?;
     same("warm-up", args.warm_up, config.warm_up.ramp.fraction)?;
     same("seed", args.seed, config.seed)?;
-    same("threshold", args.threshold.map(f32::from), layers[0].pruning().threshold.into())?;
-    same("no-mask", args.no_mask.then_some(true), !layers[0].pruning().in_training)
+    same("weight-decay", args.weight_decay, config.weight_decay)?;
+    Ok(same("no-compact", args.no_compact.then_some(true), !config.compact)?)
 }
 
 fn fit(
@@ -151,5 +157,10 @@ fn fit(
         }
     }
     let (steps, seconds) = (trainer.steps() - first_step, started.elapsed().as_secs_f64());
-    Ok(Timing { steps, seconds, step_ms: 1e3 * seconds / steps.max(1) as f64 })
+    Ok(Timing {
+        live_units: trainer.live_units(),
+        steps,
+        seconds,
+        step_ms: 1e3 * seconds / steps.max(1) as f64,
+    })
 }

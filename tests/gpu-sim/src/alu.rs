@@ -1,6 +1,6 @@
 //! Instructions that map registers to a register, each lane on its own.
 
-use half::bf16;
+use half::{bf16, f16};
 
 use crate::Lanes;
 
@@ -134,6 +134,10 @@ pub(crate) fn unpack_bf16(pair: u32) -> [f32; 2] {
     [pair << 16, pair & 0xFFFF_0000].map(f32::from_bits)
 }
 
+pub(crate) fn unpack_f16(pair: u32) -> [f32; 2] {
+    [pair, pair >> 16].map(|bits| f16::from_bits(bits as u16).into())
+}
+
 fn float(op: &[&str]) -> Option<Alu> {
     match *op {
         ["add"] | ["add", "rn"] => lanes!(|a: f32, b: f32| a + b),
@@ -166,6 +170,10 @@ fn float(op: &[&str]) -> Option<Alu> {
         ["cvt", "f64"] => lanes!(|a: f32| f64::from(a)),
         ["cvt", "sat", "f32"] => lanes!(|a: f32| if a.is_nan() { 0.0 } else { a.clamp(0.0, 1.0) }),
         ["cvt", "rn", "bf16x2"] => lanes!(|high: f32, low: f32| pack_bf16(low, high)),
+        ["cvt", "rn", "f16x2"] => {
+            lanes!(|high: f32, low: f32| u32::from(f16::from_f32(high).to_bits()) << 16
+                | u32::from(f16::from_f32(low).to_bits()))
+        }
         ["cvt", "rna", "tf32"] => {
             lanes!(|a: f32| if a.is_finite() {
                 (a.to_bits() + 0x1000) & !0x1FFF
@@ -188,6 +196,9 @@ pub(crate) fn lookup(mnemonic: &[&str]) -> Option<Alu> {
         (["xor"], "pred") => lanes!(|a: bool, b: bool| a ^ b),
         (["not"], "pred") => lanes!(|a: bool| !a),
         (["add"], "f64") => lanes!(|a: f64, b: f64| a + b),
+        (["mul"], "f64") => lanes!(|a: f64, b: f64| a * b),
+        (["cvt", "rn", "f32"], "f64") => lanes!(|a: f64| a as f32),
+        (["cvt", "f32"], "f16") => lanes!(|a: u32| unpack_f16(a)[0]),
         (["fma", "rn"], "bf16x2") => lanes!(|a: u32, b: u32, c: u32| {
             let [a, b, c] = [a, b, c].map(unpack_bf16);
             pack_bf16(a[0] * b[0] + c[0], a[1] * b[1] + c[1])

@@ -273,6 +273,7 @@ fn operation(mnemonic: &[&str], operands: &mut Operands<'_>) -> Result<Op, Fault
         ["mma", "sync", "aligned", shape, "row", "col", "f32", left, right, "f32"] => {
             let kind = match (shape, left, right) {
                 ("m16n8k16", "bf16", "bf16") => MmaType::Bf16,
+                ("m16n8k16", "f16", "f16") => MmaType::F16,
                 ("m16n8k8", "tf32", "tf32") => MmaType::Tf32,
                 _ => return Err("unknown instruction".into()),
             };
@@ -398,7 +399,8 @@ fn transfer(
         _ => return Err("unknown instruction".into()),
     };
     // Caching in L2 alone changes no value here.
-    let width = match (modifiers.strip_prefix(&["cg"]).unwrap_or(modifiers), values.len()) {
+    let cached = modifiers.strip_prefix(&["cg"]).or(modifiers.strip_prefix(&["nc"]));
+    let width = match (cached.unwrap_or(modifiers), values.len()) {
         ([kind], 1) | (["v2", kind], 2) | (["v4", kind], 4) => match *kind {
             "u8" | "b8" => 1,
             "u16" | "b16" => 2,

@@ -1,12 +1,14 @@
 //! The register layouts of `mma.sync` and `ldmatrix`, from the PTX ISA manual.
 
 use crate::Lanes;
-use crate::alu::{round_toward_zero, unpack_bf16};
+use crate::alu::{round_toward_zero, unpack_bf16, unpack_f16};
 
 #[derive(Clone, Copy)]
 pub(crate) enum MmaType {
     /// m16n8k16
     Bf16,
+    /// m16n8k16
+    F16,
     /// m16n8k8
     Tf32,
 }
@@ -16,6 +18,7 @@ impl MmaType {
     fn values(self, register: u64) -> [f64; 2] {
         match self {
             Self::Bf16 => unpack_bf16(register as u32).map(f64::from),
+            Self::F16 => unpack_f16(register as u32).map(f64::from),
             Self::Tf32 => [f32::from_bits(register as u32 & !0x1FFF).into(), 0.0],
         }
     }

@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish};
 use serde::Serialize;
 use sparse_vd::bench::{Point, Race, StepCost, check_timeable, step_costs};
 use sparse_vd::io::{check_writable, replace};
-use sparse_vd::{Estimator, Precision, TrainConfig};
+use sparse_vd::{Activation, Estimator, Method, Precision, TrainConfig};
 
 use crate::Outcome;
 use crate::args::{Bench, Common};
@@ -79,10 +79,17 @@ pub fn run(args: &Bench, common: &Common) -> Outcome {
     let epochs =
         args.epochs.unwrap_or(DEFAULT_STEPS.div_ceil(train.examples().div_ceil(batch_size)) as u64);
     let config = TrainConfig { epochs, batch_size, seed: args.seed, ..TrainConfig::default() };
-    let widths = args.model.widths(&train, &test);
+    let specs = args.model.specs(
+        train.image(),
+        train.outputs().max(test.outputs()),
+        Method::SparseVd,
+        Activation::Relu,
+    )?;
+    let widths =
+        [specs[0].inputs()].into_iter().chain(specs.iter().map(|spec| spec.output()[0])).collect();
     note!("training for {epochs} epochs with each estimator");
     let bar = ProgressBar::new(100).with_finish(ProgressFinish::AndClear);
-    let race = Race::run(&device, &widths, [&train, &test], &config, args.samples, move |done| {
+    let race = Race::run(&device, &specs, [&train, &test], &config, args.samples, move |done| {
         bar.set_position((100.0 * done) as u64)
     })?;
     let target_nll = args.target_nll.unwrap_or_else(|| race.common_nll());

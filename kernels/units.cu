@@ -1,0 +1,122 @@
+// The passes over a layer's units: dropout, max pooling, sums and conversion.
+//
+// Blocks have 256 threads. Every output is written by one thread, so nothing needs an atomic.
+
+#include "activation.cuh"
+#include "families.cuh"
+#include "images.cuh"
+#include "philox.cuh"
+
+// Serves both directions: the backward pass is the same product, on the gradient.
+KERNEL dropout(const DropoutParams p) {
+  for_each_octet(p.out, [&](uint32_t row, uint32_t col) {
+    const Octet values = Octet::read(p.values, row, col), x = Octet::read(p.x, row, col);
+    Octet mask, shares;
+    if (p.binary) {
+      const uint4 output = octet_words(p.noise, p.noise.row_offset + row, 0, col);
+      const uint32_t words[4] = {output.x, output.y, output.z, output.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const uint32_t bits = i % 2 ? words[i / 2] & 0xffff : words[i / 2] >> 16;
+        mask.values[i] = bits < p.dropped ? 0.0f : p.scale;
+      }
+    } else {
+      mask = normals(p.noise, p.noise.row_offset + row, 0, col);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float log_alpha = 0.0f, deviation = p.scale;
+        if (present(p.log_alpha) && Octet::column(col, i) < p.out.cols) {
+          log_alpha = at(p.log_alpha, 0, Octet::column(col, i) / (p.out.cols / p.log_alpha.cols));
+          deviation = expf(0.5f * hold(log_alpha));
+        }
+        const float noise = deviation * mask.values[i];
+        shares.values[i] = gate(log_alpha, 0.5f * noise * values.values[i] * x.values[i]);
+        mask.values[i] = 1.0f + noise;
+      }
+      if (present(p.shares)) shares.write<true>(p.shares, row, col);
+    }
+    Octet out = values * mask;
+    activate_backward(p.input_activation, x, out);
+    out.write(p.out, row, col);
+  });
+}
+
+struct Winner {
+  float value;
+  uint32_t col;
+};
+
+// The largest value of one window. `plane` is the channel's first column.
+DEVICE Winner find_winner(const PoolParams& p, uint32_t row, uint32_t plane, uint32_t y, uint32_t x) {
+  Winner best{__uint_as_float(0xff800000u), ~0u};
+  for (uint32_t i = 0, down, across; i < p.kernel_size[0]; ++i) {
+    if (!find_pixel(p.y_axis, y, i, down)) continue;
+#pragma unroll 1
+    for (uint32_t j = 0; j < p.kernel_size[1]; ++j) {
+      if (!find_pixel(p.x_axis, x, j, across)) continue;
+      const uint32_t col = plane + down * p.x_axis.size + across;
+      const float value = load(p.x, row, col);
+      if (best.col == ~0u || value > best.value || value != value) best = {value, col};
+    }
+  }
+  return best;
+}
+
+KERNEL max_pool(const PoolParams p) {
+  const uint32_t positions = p.output[0] * p.output[1], pixels = p.y_axis.size * p.x_axis.size;
+  for_each_element(p.out.rows, p.out.cols, [&](uint32_t row, uint32_t col) {
+    const uint32_t position = col % positions;
+    store(p.out, row, col, find_winner(p, row, col / positions * pixels, position / p.output[1], position % p.output[1]).value);
+  });
+}
+
+// The positions from `x` to before `y` are those whose windows span a pixel.
+DEVICE uint2 spanning(const Axis& axis, uint32_t taps, uint32_t positions, uint32_t pixel) {
+  const uint32_t padded = pixel + axis.padding, reach = (taps - 1) * axis.dilation;
+  return make_uint2(padded > reach ? (padded - reach - 1) / axis.stride + 1 : 0, min(padded / axis.stride + 1, positions));
+}
+
+// Each pixel collects the gradients of the windows that it wins.
+KERNEL max_pool_backward(const PoolParams p) {
+  const uint32_t pixels = p.y_axis.size * p.x_axis.size;
+  for_each_element(p.out.rows, p.out.cols, [&](uint32_t row, uint32_t col) {
+    const uint32_t channel = col / pixels, pixel = col % pixels;
+    const uint2 down = spanning(p.y_axis, p.kernel_size[0], p.output[0], pixel / p.x_axis.size);
+    const uint2 across = spanning(p.x_axis, p.kernel_size[1], p.output[1], pixel % p.x_axis.size);
+    float sum = 0.0f;
+    for (uint32_t y = down.x; y < down.y; ++y) {
+#pragma unroll 1
+      for (uint32_t x = across.x; x < across.y; ++x) {
+        if (find_winner(p, row, channel * pixels, y, x).col != col) continue;
+        sum += load(p.g, row, (channel * p.output[0] + y) * p.output[1] + x);
+      }
+    }
+    store(p.out, row, col, sum);
+  });
+}
+
+// A warp makes one sum.
+KERNEL sum(const SumParams p) {
+  const uint32_t height = p.out.rows == 1 ? p.values.rows : 1;
+  for_each_element<32>(p.out.rows, p.out.cols, [&](uint32_t row, uint32_t col) {
+    const uint32_t run = p.values.cols / p.out.cols, lane = threadIdx.x % 32;
+    // The lanes lie along a long run, and else down the rows.
+    const bool along = run >= 32 || height == 1;
+    double total = 0.0;
+    for (uint32_t i = along ? 0 : lane; i < height; i += along ? 1 : 32) {
+#pragma unroll 1
+      for (uint32_t j = along ? lane : 0; j < run; j += along ? 32 : 1) {
+        const float factor = present(p.factors) ? at(p.factors, row + i, col * run + j) : 1.0f;
+        total += factor * at(p.values, row + i, col * run + j);
+      }
+    }
+    total = sum_lanes(total);
+    if (lane == 0) at(p.out, row, col) = total;
+  });
+}
+
+KERNEL convert(const SumParams p) {
+  for_each_element(p.out.rows, p.out.cols, [&](uint32_t row, uint32_t col) {
+    store(p.out, row, col, load(p.values, row, col));
+  });
+}

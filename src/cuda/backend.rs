@@ -1,0 +1,263 @@
+//! Each op as a kernel and its parameters.
+
+use super::driver::failed;
+use super::memory::DeviceBuffer;
+use super::modules::Module;
+use super::params::{
+    Axis, BackwardWeightParams, DropoutParams, GatherParams, KlParams, Matrix, NoiseParams,
+    PoolParams, PosteriorParams, SampleWeightsParams, ScoreParams, SumParams, UpdateParams,
+    UpdatePosteriorParams,
+};
+use super::{Cuda, plan};
+use crate::ops::{
+    Backend, BackwardInput, BackwardUpdate, BackwardWeight, Convert, Dropout, DropoutBackward,
+    FillNoise, Forward, Gather, Kl, KlBackward, Loss, Mask, MaxPool, MaxPoolBackward, Pooling,
+    Prepare, PrepareBackward, SampleWeights, Score, Sum, Update, UpdatePosterior,
+};
+use crate::tensor::{Buffer, Location};
+use crate::{Activation, Precision, Result};
+
+fn elements(matrix: Matrix) -> usize {
+    matrix.rows as usize * matrix.cols as usize
+}
+
+/// A thread makes the noise of eight out of 32 columns.
+fn octets(matrix: Matrix) -> usize {
+    matrix.rows as usize * matrix.cols.div_ceil(32) as usize * 4
+}
+
+fn pool_params(pooling: Pooling, [x, g, out]: [Matrix; 3]) -> PoolParams {
+    let [y_axis, x_axis] = Axis::both(pooling.window, pooling.input);
+    let [kernel_size, output] = [pooling.window.kernel_size, pooling.window.output(pooling.input)]
+        .map(|pair| pair.map(|side| side as u32));
+    PoolParams { x, g, out, y_axis, x_axis, kernel_size, output }
+}
+
+impl Backend for Cuda {
+    fn name(&self) -> String {
+        format!("cuda:{}", self.queue.ordinal())
+    }
+
+    fn description(&self) -> String {
+        self.kernels.description.to_string()
+    }
+
+    fn precisions(&self) -> &'static [Precision] {
+        &Precision::ALL
+    }
+
+    fn location(&self) -> Location {
+        self.queue.location()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
+        DeviceBuffer::allocate(&self.queue, bytes)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.queue.stream()?.synchronize().map_err(failed("finish the queued work"))
+    }
+
+    fn begin_graph(&self) {
+        if self.graphs {
+            self.queue.begin_graph();
+        }
+    }
+
+    fn end_graph(&self) -> Result<()> {
+        if self.graphs { self.queue.end_graph() } else { Ok(()) }
+    }
+
+    fn prepare(&self, op: Prepare<'_>, _: Precision) -> Result<()> {
+        let params = PosteriorParams::new(
+            op.posterior,
+            op.mask,
+            [op.operands.w.into(), op.operands.s.into()],
+        );
+        self.strided(Module::Weights, "prepare", elements(params.theta), params)
+    }
+
+    fn prepare_backward(&self, op: PrepareBackward<'_>, _: Precision) -> Result<()> {
+        let gradients = [op.d_theta.into(), op.d_spread.into()];
+        let params = PosteriorParams::new(op.posterior, op.mask, gradients);
+        self.strided(Module::Weights, "prepare_backward", elements(params.theta), params)
+    }
+
+    fn forward(&self, op: Forward<'_>, precision: Precision) -> Result<()> {
+        match op.convolution {
+            Some(convolution) => self.convolve(convolution, op, precision),
+            None => self.launch_forward(op, precision),
+        }
+    }
+
+    fn backward_input(&self, op: BackwardInput<'_>, precision: Precision) -> Result<()> {
+        match op.convolution {
+            Some(convolution) => self.convolve_back(convolution, op, precision),
+            None => self.launch_backward_input(op, precision),
+        }
+    }
+
+    fn backward_weight(&self, op: BackwardWeight<'_>, precision: Precision) -> Result<()> {
+        if let Some(convolution) = op.convolution {
+            return self.correlate(convolution, op, precision);
+        }
+        let [g, x, s] = [op.g, op.x, op.s].map(Matrix::from);
+        let (dw, ds, db) = (op.dw.into(), op.ds.into(), op.db.into());
+        self.launch_backward_weight(
+            BackwardWeightParams {
+                g,
+                x,
+                s,
+                dw,
+                ds,
+                db,
+                accumulate: op.accumulate.into(),
+                ..Default::default()
+            },
+            op.sampled,
+            precision,
+        )
+    }
+
+    fn backward_update(&self, op: BackwardUpdate<'_>, precision: Precision) -> Result<()> {
+        let [g, x, s] = [op.g, op.x, op.s()?].map(Matrix::from);
+        let (update, bias) = (op.update.into(), op.bias.map(Into::into).unwrap_or_default());
+        self.launch_backward_weight(
+            BackwardWeightParams { g, x, s, update, bias, ..Default::default() },
+            op.sampled,
+            precision,
+        )
+    }
+
+    fn kl(&self, op: Kl<'_>, _: Precision) -> Result<()> {
+        let posterior = PosteriorParams::of_divergence(op.divergence, op.mask, Default::default());
+        // One block per row of the workspace, or as few as the weights need.
+        let block = plan::BLOCK_THREADS as usize;
+        let parts = op.workspace.rows(0..elements(posterior.theta).div_ceil(block));
+        let params = KlParams { posterior, parts: parts.into(), totals: op.totals.into() };
+        self.strided(Module::Weights, "kl_parts", params.parts.rows as usize * block, params)?;
+        self.strided(Module::Weights, "kl_totals", block, params)
+    }
+
+    fn kl_backward(&self, op: KlBackward<'_>, _: Precision) -> Result<()> {
+        let mut params = PosteriorParams::of_divergence(
+            op.divergence,
+            None,
+            [op.d_theta.into(), op.d_spread.into()],
+        );
+        params.accumulate = op.accumulate.into();
+        self.strided(Module::Weights, "kl_backward", elements(params.theta), params)
+    }
+
+    fn update(&self, op: Update<'_>, _: Precision) -> Result<()> {
+        let params = UpdateParams {
+            parameter: op.parameter.into(),
+            gradient: op.gradient.into(),
+            step: op.step.into(),
+            weight_decay: op.weight_decay,
+            ceiling: op.ceiling,
+        };
+        self.strided(Module::Weights, "update", elements(params.parameter.value), params)
+    }
+
+    fn update_posterior(&self, op: UpdatePosterior<'_>, _: Precision) -> Result<()> {
+        let params = UpdatePosteriorParams {
+            d_theta: op.d_theta.into(),
+            d_log_sigma2: op.d_log_sigma2.into(),
+            update: op.update.into(),
+        };
+        self.strided(Module::Weights, "update_posterior", elements(params.d_theta), params)
+    }
+
+    fn sample_weights(&self, op: SampleWeights<'_>, _: Precision) -> Result<()> {
+        let (w, s, noise) = (op.w.into(), op.s.into(), self.noise(op.noise));
+        let params =
+            SampleWeightsParams { w, s, out: op.out.into(), weight_r: op.weight_r.into(), noise };
+        self.strided(Module::Batch, "sample_weights", octets(s), params)
+    }
+
+    fn fill_noise(&self, op: FillNoise<'_>, _: Precision) -> Result<()> {
+        let (noise, distribution) = (self.noise(op.noise), op.distribution as u32);
+        let params = NoiseParams { out: op.out.into(), noise, distribution, padding: 0 };
+        self.strided(Module::Batch, "fill_noise", octets(params.out), params)
+    }
+
+    fn dropout(&self, op: Dropout<'_>, precision: Precision) -> Result<()> {
+        let (Dropout { mask, noise, x, y }, input_activation) = (op, Activation::Identity);
+        self.dropout_backward(
+            DropoutBackward { mask, noise, x, input_activation, g: x, dx: y, shares: None },
+            precision,
+        )
+    }
+
+    fn dropout_backward(&self, op: DropoutBackward<'_>, _: Precision) -> Result<()> {
+        let mut params = DropoutParams {
+            values: op.g.into(),
+            out: op.dx.into(),
+            x: op.x.into(),
+            shares: op.shares.into(),
+            noise: self.noise(op.noise),
+            input_activation: op.input_activation as u32,
+            ..DropoutParams::default()
+        };
+        match op.mask {
+            Mask::Binary { rate } => {
+                (params.binary, (params.dropped, params.scale)) = (1, Mask::binary(rate))
+            }
+            Mask::Gaussian { rate } => params.scale = Mask::deviation(rate),
+            Mask::Learned { log_alpha } => params.log_alpha = log_alpha.into(),
+        }
+        self.strided(Module::Units, "dropout", octets(params.out), params)
+    }
+
+    fn max_pool(&self, op: MaxPool<'_>, _: Precision) -> Result<()> {
+        let params = pool_params(op.pooling, [op.x.into(), Matrix::default(), op.y.into()]);
+        self.strided(Module::Units, "max_pool", elements(params.out), params)
+    }
+
+    fn max_pool_backward(&self, op: MaxPoolBackward<'_>, _: Precision) -> Result<()> {
+        let params = pool_params(op.pooling, [op.x.into(), op.g.into(), op.dx.into()]);
+        self.strided(Module::Units, "max_pool_backward", elements(params.out), params)
+    }
+
+    fn sum(&self, op: Sum<'_>, _: Precision) -> Result<()> {
+        let params =
+            SumParams { values: op.values.into(), factors: op.factors.into(), out: op.out.into() };
+        self.strided(Module::Units, "sum", elements(params.out).saturating_mul(32), params)
+    }
+
+    fn convert(&self, op: Convert<'_>, _: Precision) -> Result<()> {
+        let params =
+            SumParams { values: op.from.into(), factors: Matrix::default(), out: op.to.into() };
+        self.strided(Module::Units, "convert", elements(params.out), params)
+    }
+
+    fn gather(&self, op: Gather<'_>, _: Precision) -> Result<()> {
+        let [source, indices, offset, scale] =
+            [op.source, op.indices, op.offset, op.scale].map(Matrix::from);
+        let params = GatherParams { source, indices, offset, scale, out: op.out.into() };
+        self.strided(Module::Batch, "gather", elements(params.out), params)
+    }
+
+    fn score(&self, op: Score<'_>, _: Precision) -> Result<()> {
+        let (factor, gradient) = op.gradient.unzip();
+        let (log_variance, shares) =
+            op.noise.map(|noise| (noise.log_variance, noise.shares)).unzip();
+        let params = ScoreParams {
+            outputs: op.outputs.into(),
+            targets: op.targets.into(),
+            scores: op.scores.into(),
+            gradient: gradient.into(),
+            log_variance: log_variance.into(),
+            shares: shares.flatten().into(),
+            factor: factor.unwrap_or_default(),
+            padding: 0,
+        };
+        let name = match op.loss {
+            Loss::CrossEntropy => "cross_entropy",
+            Loss::SquaredError => "squared_error",
+            Loss::Bernoulli => "bernoulli",
+        };
+        self.strided(Module::Batch, name, params.outputs.rows as usize * 32, params)
+    }
+}

@@ -1,0 +1,175 @@
+//! A layer's parameters, or anything that it has one of for each.
+
+use rand::SeedableRng;
+use rand::rngs::Xoshiro256PlusPlus;
+use rand_distr::{Distribution, StandardNormal};
+
+use super::Spec;
+use crate::error::require;
+use crate::ops::Variance;
+use crate::tensor::{check_length, try_zeroed};
+use crate::{Error, Result};
+
+/// The largest size of a spread that a layer accepts. Beyond it, Adam's moments can overflow.
+pub const SPREAD_LIMIT: f32 = 60.0;
+
+/// The most weights in one layer.
+pub const MAX_WEIGHTS: usize = 1 << 31;
+
+/// One value for each of a layer's parameters. By default they are the parameters themselves, in
+/// host memory and row by row. [`Spec::shapes`] says which there are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Parameters<T = Vec<f32>> {
+    /// The weights, or their means.
+    pub theta: T,
+    /// What sets the noise: `log_sigma2`, `rho` or `log_alpha`.
+    pub spread: Option<T>,
+    /// The bias, or its mean.
+    pub bias: Option<T>,
+    /// A mean-field bias's `rho`.
+    pub bias_spread: Option<T>,
+}
+
+impl<T> Parameters<T> {
+    /// Changes each value.
+    pub fn map<U>(self, mut change: impl FnMut(T) -> U) -> Parameters<U> {
+        let Ok(changed) = self.try_map(|value| Ok::<_, std::convert::Infallible>(change(value)));
+        changed
+    }
+
+    /// Changes each value, in the order of the fields, until that fails.
+    pub fn try_map<U, E>(
+        self,
+        mut change: impl FnMut(T) -> Result<U, E>,
+    ) -> Result<Parameters<U>, E> {
+        Ok(Parameters {
+            theta: change(self.theta)?,
+            spread: self.spread.map(&mut change).transpose()?,
+            bias: self.bias.map(&mut change).transpose()?,
+            bias_spread: self.bias_spread.map(&mut change).transpose()?,
+        })
+    }
+
+    /// Pairs the values that both have.
+    pub fn zip<U>(self, other: Parameters<U>) -> Parameters<(T, U)> {
+        Parameters {
+            theta: (self.theta, other.theta),
+            spread: self.spread.zip(other.spread),
+            bias: self.bias.zip(other.bias),
+            bias_spread: self.bias_spread.zip(other.bias_spread),
+        }
+    }
+
+    /// Pairs each value with the next of `others`, of which there must be just as many.
+    pub fn zip_list<U>(self, others: impl IntoIterator<Item = U>) -> Result<Parameters<(T, U)>> {
+        let (count, mut others) = (self.as_ref().into_iter().count(), others.into_iter());
+        let wrong = || Error::Invalid(format!("the layer has {count} parameters"));
+        let pairs =
+            self.try_map(|value| others.next().map(|other| (value, other)).ok_or_else(wrong))?;
+        others.next().map_or(Ok(pairs), |_| Err(wrong()))
+    }
+
+    /// Borrows each value.
+    pub fn as_ref(&self) -> Parameters<&T> {
+        let Self { theta, spread, bias, bias_spread } = self;
+        Parameters {
+            theta,
+            spread: spread.as_ref(),
+            bias: bias.as_ref(),
+            bias_spread: bias_spread.as_ref(),
+        }
+    }
+
+    /// Borrows each value for changing.
+    pub fn as_mut(&mut self) -> Parameters<&mut T> {
+        let Self { theta, spread, bias, bias_spread } = self;
+        Parameters {
+            theta,
+            spread: spread.as_mut(),
+            bias: bias.as_mut(),
+            bias_spread: bias_spread.as_mut(),
+        }
+    }
+}
+
+impl<T> IntoIterator for Parameters<T> {
+    type Item = T;
+    type IntoIter = std::iter::Flatten<std::array::IntoIter<Option<T>, 4>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        [Some(self.theta), self.spread, self.bias, self.bias_spread].into_iter().flatten()
+    }
+}
+
+impl Spec {
+    /// The value that a spread starts from: a deviation of e^-5, or a dropout rate of 0.12.
+    pub fn initial_spread(&self) -> f32 {
+        match self.method.family() {
+            Some((Variance::Softplus, _)) => -5.0,
+            Some((Variance::Tied, _)) => -2.0,
+            _ => -10.0,
+        }
+    }
+
+    /// The deviation that `theta` starts with, as Glorot has it.
+    ///
+    /// A fixed small one would leave a deep or narrow network's gradients too weak to resist the
+    /// prior.
+    pub fn initial_scale(&self) -> f32 {
+        let fan_out =
+            self.convolution().map_or(self.weights()[0], |of| of.group()[0] * of.window.taps());
+        (2.0 / (self.weights()[1] + fan_out) as f32).sqrt()
+    }
+
+    /// Fails unless these are the shapes of this layer's parameters.
+    pub(crate) fn check_shapes(&self, name: &str, found: Parameters<[usize; 2]>) -> Result<()> {
+        require!(
+            found == self.shapes(),
+            "the {name} have the shapes {found:?}, but the layer needs {:?}",
+            self.shapes()
+        );
+        Ok(())
+    }
+}
+
+impl Parameters {
+    /// Normal weights, little noise and a zero bias.
+    pub fn initial(spec: &Spec, seed: u64) -> Result<Self> {
+        spec.check()?;
+        let mut all = spec.shapes().try_map(|[rows, cols]| try_zeroed::<f32>(rows * cols))?;
+        let (normals, scale) = (
+            StandardNormal.sample_iter(Xoshiro256PlusPlus::seed_from_u64(seed)),
+            spec.initial_scale(),
+        );
+        all.theta.iter_mut().zip(normals).for_each(|(theta, xi): (_, f32)| *theta = scale * xi);
+        all.spread
+            .iter_mut()
+            .chain(&mut all.bias_spread)
+            .for_each(|spread| spread.fill(spec.initial_spread()));
+        Ok(all)
+    }
+
+    /// Fails unless they fit the layer, and can be trained.
+    pub fn check(&self, spec: &Spec) -> Result<()> {
+        spec.check()?;
+        require!(
+            self.as_ref().map(drop) == spec.names().map(drop),
+            "this layer's parameters are {:?}",
+            Vec::from_iter(spec.names())
+        );
+        for ((values, shape), name) in self.as_ref().zip(spec.shapes()).zip(spec.names()) {
+            check_length(name, values.len(), shape)?;
+            let limit = if matches!(name, "weight" | "bias") { f32::MAX } else { SPREAD_LIMIT };
+            if !values.iter().fold(true, |within, value| within & (value.abs() <= limit)) {
+                require!(
+                    values.iter().all(|value| value.is_finite()),
+                    "a value of `{name}` is not finite"
+                );
+                return Err(Error::Invalid(format!(
+                    "every {name} must lie in [-{limit}, {limit}]"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
