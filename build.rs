@@ -10,7 +10,7 @@ use flate2::Compression;
 use flate2::read::DeflateEncoder;
 
 /// Each PTX module's name, source and extra flags. A process loads only those that it uses.
-const MODULES: [(&str, &str, &[&str]); 13] = [
+const MODULES: [(&str, &str, &[&str]); 14] = [
     ("hopper", "hopper.cu", &[]),
     ("portable_f32", "portable.cu", &["-DPRECISION=F32", "-DSMALL_TILES_ONLY"]),
     ("portable_tf32", "portable.cu", &["-DPRECISION=Tf32"]),
@@ -23,6 +23,7 @@ const MODULES: [(&str, &str, &[&str]); 13] = [
     ("per_example", "per_example.cu", &[]),
     ("weights", "weights.cu", &[]),
     ("units", "units.cu", &[]),
+    ("sparse", "sparse.cu", &[]),
     ("batch", "batch.cu", &[]),
 ];
 

@@ -51,7 +51,7 @@ struct AnyWeight {
       const float scale = p.prior_scale;
       return logf(scale) - half_log + 0.5f * (fmaf(theta, theta, s) / (scale * scale) - 1.0f);
     }
-    return kC0 - half_log + (p.prior == kCubic ? s * fmaf(s, fmaf(s, kC3, kC2), kC1) : 0.0f);
+    return (p.prior == kCubic ? fmaf(s, fmaf(s, fmaf(s, kC3, kC2), kC1), kC0) : kBoundConstant) - half_log;
   }
 
   // With the factor.
@@ -69,6 +69,7 @@ struct AnyWeight {
   }
 
  private:
+  static constexpr float kBoundConstant = 0.63518142f;
   // Kingma's cubic.
-  static constexpr float kC0 = 0.63518142f, kC1 = -1.16145124f, kC2 = 1.50204118f, kC3 = -0.58629921f;
+  static constexpr float kC0 = 0.672395f, kC1 = -1.16145124f, kC2 = 1.50204118f, kC3 = -0.58629921f;
 };

@@ -209,3 +209,31 @@ struct PoolParams {
 struct SumParams {
   Matrix values, factors, out;
 };
+
+// `size` is the image's, and `output` the window's positions on it.
+struct Slide {
+  uint32_t taps, stride, dilation, padding, size, output;
+};
+
+// A layer with no pooling has windows of one pixel.
+struct SparseLayer {
+  const uint32_t *offsets, *columns;
+  const float *values, *bias;
+  uint32_t count, group_inputs, group_outputs, outputs;
+  Slide y, x, pool_y, pool_x;
+  Activation activation;
+  uint32_t padding;
+};
+
+// `side` examples go together. A staged layer reads `from`, and writes `to` or, if that is null, `y`.
+// In shared memory the second buffer starts at row `second`.
+struct SparseParams {
+  Matrix x, inputs, y;
+  const float* from;
+  float* to;
+  uint32_t picked, layers, side, second;
+};
+
+struct SparseLayers {
+  SparseLayer all[4];
+};

@@ -31,6 +31,7 @@ mod noise;
 pub mod ops;
 pub mod optim;
 pub mod reference;
+pub mod sparse;
 pub mod tensor;
 pub mod train;
 

@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::data::shuffle;
 use crate::error::require;
 use crate::train::Batches;
-use crate::{Dataset, Draw, Estimator, Purpose, Result, Sequential};
+use crate::{Dataset, Draw, Estimator, Purpose, Result, Sequential, Tape};
 
 /// The variance of each weight's gradient, averaged over a layer.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -49,13 +49,18 @@ pub fn gradient_variance(
         "a variance needs at least two samples, of at least one example"
     );
     let (mut batches, mut order) =
-        (Batches::new(model, data, None, estimator, batch_size)?, vec![0; data.examples()]);
+        (Batches::new(model.ends(), data, None, batch_size)?, vec![0; data.examples()]);
+    let mut tape = Tape::new(model, estimator, batch_size.min(data.examples()))?;
     let mut spreads = vec![<[Spread; 2]>::default(); model.layers().len()];
     for index in 0..samples {
         shuffle(&mut order, Purpose::Shuffle.key(0, index.into()));
         batches.set_order(&order)?;
-        let (tape, x) =
-            batches.run(model, 0..batch_size, Some(Draw { index, ..Draw::default() }))?;
+        let x = batches.run(
+            model,
+            &mut tape,
+            0..batch_size,
+            Some(Draw { index, ..Draw::default() }),
+        )?;
         tape.backward(model, x, None)?;
         for (gradients, spreads) in tape.gradients()?.zip(&mut spreads) {
             for (gradient, spread) in

@@ -17,6 +17,7 @@ mod known_layers;
 mod passes;
 mod products;
 mod rig;
+mod sparse;
 mod state;
 mod units;
 
@@ -188,6 +189,15 @@ pub fn cases() -> Vec<Case> {
             1,
             placement,
             Box::new(move |rig| units::max_pool(rig, pooling)),
+        );
+    }
+    for (chain, placement) in sparse::chains().into_iter().zip(PLACEMENTS.into_iter().cycle()) {
+        add(
+            "sparse_forward",
+            format!("{chain:?}"),
+            chain.batch,
+            placement,
+            Box::new(move |rig| chain.run(rig)),
         );
     }
     let shapes =

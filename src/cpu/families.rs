@@ -5,7 +5,7 @@ use fearless_simd::prelude::*;
 use super::lanes::Lanes;
 use super::math::{exp_scaled, ln, softplus, zero_where};
 use super::weights::{Weights, odds_over_z2};
-use crate::ops::{KL_CUBIC, Prior, Variance};
+use crate::ops::{KL_BOUND, KL_CUBIC, Prior, Variance};
 
 const CUBIC: [f32; 4] =
     [KL_CUBIC[0] as f32, KL_CUBIC[1] as f32, KL_CUBIC[2] as f32, KL_CUBIC[3] as f32];
@@ -79,11 +79,11 @@ impl<S: Simd> AnyWeights<S> {
             Variance::Tied => hold(self.spread),
             Variance::Softplus => ln(sigma) * 2.0,
         };
-        let (s, bound) = (sigma * sigma, log.mul_add(-0.5, c0));
+        let s = sigma * sigma;
         match prior {
             Prior::LogUniform => self.free.kl(log),
-            Prior::Bound => bound,
-            Prior::Cubic => s.mul_add(c3, c2).mul_add(s, c1).mul_add(s, bound),
+            Prior::Bound => log.mul_add(-0.5, KL_BOUND as f32),
+            Prior::Cubic => s.mul_add(c3, c2).mul_add(s, c1).mul_add(s, log.mul_add(-0.5, c0)),
             Prior::Gaussian { scale } => theta
                 .mul_add(theta, s)
                 .mul_add(0.5 / (scale * scale), log.mul_add(-0.5, scale.ln() - 0.5)),

@@ -7,7 +7,7 @@
 use fearless_simd::prelude::*;
 
 use super::lanes::{LANES, Register};
-use super::pack::Right;
+use super::pack::{Right, Source};
 use super::scratch::{PANELS, Scratch};
 use super::{dense, sparse};
 use crate::{Result, View, ViewMut};
@@ -57,14 +57,14 @@ pub(super) fn multiply<S: Simd>(
     right: Right<'_>,
     out: ViewMut<'_>,
 ) -> Result<()> {
-    multiply_onto(simd, left, right, out, false)
+    multiply_onto(simd, left, Source::Matrix(right), out, false)
 }
 
 /// As [`multiply`], but with `accumulate` it adds to `out`.
 pub(super) fn multiply_onto<S: Simd>(
     simd: S,
     left: Left<'_>,
-    right: Right<'_>,
+    right: Source<'_>,
     out: ViewMut<'_>,
     accumulate: bool,
 ) -> Result<()> {
@@ -83,7 +83,7 @@ fn multiply_in<S: Simd, V: Register<S>>(
     simd: S,
     has_32_registers: bool,
     left: Left<'_>,
-    right: Right<'_>,
+    right: Source<'_>,
     out: (ViewMut<'_>, bool),
 ) -> Result<()> {
     macro_rules! with {
@@ -111,7 +111,7 @@ fn multiply_in<S: Simd, V: Register<S>>(
 fn passes<S: Simd, V: Register<S>, const WIDTH: usize>(
     simd: S,
     left: View<'_>,
-    right: Right<'_>,
+    right: Source<'_>,
     (mut out, accumulate): (ViewMut<'_>, bool),
     max_depth: usize,
     sweep: Sweep<S>,
@@ -127,7 +127,7 @@ fn passes<S: Simd, V: Register<S>, const WIDTH: usize>(
     let mut scratch = Scratch::take(&PANELS);
     for start in (0..depth).step_by(pass) {
         let depths = start..depth.min(start + pass);
-        let panels = scratch.values(depths.len() * cols.next_multiple_of(WIDTH))?;
+        let panels = scratch.values(depths.len() * cols.next_multiple_of(WIDTH) + 8)?;
         right.pack::<S, WIDTH>(simd, depths.clone(), panels);
         sweep(
             simd,
@@ -169,7 +169,7 @@ mod tests {
                 simd,
                 has_32_registers,
                 left,
-                Right { matrix, transposed, squared: false },
+                Source::Matrix(Right { matrix, transposed, squared: false }),
                 (out, false),
             )
             .unwrap();

@@ -20,6 +20,7 @@ mod pack;
 mod passes;
 mod per_example;
 mod pool;
+mod pruned;
 mod scratch;
 mod sparse;
 mod tiling;
@@ -110,6 +111,7 @@ impl Backend for Cpu {
         max_pool_backward(MaxPoolBackward) by run_max_pool_backward;
         sum(Sum) by run_sum;
         convert(Convert) by run_convert;
+        sparse_forward(SparseForward) by run_sparse_forward;
         gather(Gather) by run_gather;
         score(Score) by run_score;
     }

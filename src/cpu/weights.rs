@@ -7,7 +7,7 @@ use fearless_simd::mask32x16;
 use fearless_simd::prelude::*;
 
 use super::lanes::{Lanes, load};
-use super::math::{Fit, exp_scaled, ln, ln_1p, log2_roughly, zero_where};
+use super::math::{Fit, exp_scaled, ln, log2_roughly, zero_where};
 use crate::ops::KL_FIT;
 
 const K1: f32 = KL_FIT[0] as f32;
@@ -50,18 +50,27 @@ impl<S: Simd> Weights<S> {
     /// can compare integers.
     #[inline(always)]
     pub(super) fn ratio(self) -> Lanes<S> {
-        let bits = (self.theta.abs() / self.sigma).to_bits();
-        Lanes::from_bits(bits.max(Z_FLOOR.to_bits()).min(Z_LIMIT.to_bits()))
+        Self::held(self.theta.abs() / self.sigma)
+    }
+
+    #[inline(always)]
+    fn held(z: Lanes<S>) -> Lanes<S> {
+        Lanes::from_bits(z.to_bits().max(Z_FLOOR.to_bits()).min(Z_LIMIT.to_bits()))
     }
 
     #[inline(always)]
     pub(super) fn kl(self, log_sigma2: Lanes<S>) -> Lanes<S> {
-        let (held, z) = (self.ratio(), self.theta.abs() / self.sigma);
-        let odds = odds_over_z2(held) * z.min(held) * z.min(held);
-        let far = log_sigma2.mul_add(-0.5, ln(self.theta.abs()));
-        // `z * 0.0` lets a NaN parameter reach the sum.
-        let near = ln_1p(z * z).mul_add(0.5, z * 0.0);
-        (odds / (odds + 1.0)).mul_add(K1, z.simd_ge(Z_LIMIT).select(far, near))
+        let (z, size) = (self.theta.abs() / self.sigma, self.theta.abs());
+        let (held, far) = (Self::held(z), z.simd_ge(Z_LIMIT));
+        let (odds, sum) = (odds_over_z2(held) * z.min(held) * z.min(held), z.mul_add(z, 1.0));
+        // One logarithm serves both ranges. What rounding took from the sum is added back, which
+        // matters only where the sum is near 1, and lets a NaN parameter through.
+        let lost = far.select(
+            -log_sigma2,
+            z.mul_add(z, -(sum - 1.0)) * zero_where(sum.simd_gt(1.5), -sum + 2.0),
+        );
+        let log = ln(far.select(size, sum));
+        (odds / (odds + 1.0)).mul_add(K1, (far.select(log + log, log) + lost) * 0.5)
     }
 
     /// Adds `weight` times the KL's gradients, given `ratio` and its `odds_over_z2`.

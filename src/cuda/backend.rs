@@ -12,7 +12,7 @@ use super::{Cuda, plan};
 use crate::ops::{
     Backend, BackwardInput, BackwardUpdate, BackwardWeight, Convert, Dropout, DropoutBackward,
     FillNoise, Forward, Gather, Kl, KlBackward, Loss, Mask, MaxPool, MaxPoolBackward, Pooling,
-    Prepare, PrepareBackward, SampleWeights, Score, Sum, Update, UpdatePosterior,
+    Prepare, PrepareBackward, SampleWeights, Score, SparseForward, Sum, Update, UpdatePosterior,
 };
 use crate::tensor::{Buffer, Location};
 use crate::{Activation, Precision, Result};
@@ -230,6 +230,10 @@ impl Backend for Cuda {
         let params =
             SumParams { values: op.from.into(), factors: Matrix::default(), out: op.to.into() };
         self.strided(Module::Units, "convert", elements(params.out), params)
+    }
+
+    fn sparse_forward(&self, op: SparseForward<'_>, _: Precision) -> Result<()> {
+        self.launch_sparse(op)
     }
 
     fn gather(&self, op: Gather<'_>, _: Precision) -> Result<()> {

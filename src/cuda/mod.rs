@@ -12,6 +12,7 @@ mod params;
 mod plan;
 mod products;
 mod queue;
+mod sparse;
 mod tensor_map;
 
 use std::num::NonZero;

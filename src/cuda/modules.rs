@@ -21,13 +21,14 @@ pub(super) enum Module {
     PerExample,
     Weights,
     Units,
+    Sparse,
     Batch,
 }
 
 impl Module {
     /// Those that serve every precision.
-    pub(super) const COMMON: [Self; 4] =
-        [Self::PerExample, Self::Weights, Self::Units, Self::Batch];
+    pub(super) const COMMON: [Self; 5] =
+        [Self::PerExample, Self::Weights, Self::Units, Self::Sparse, Self::Batch];
 
     /// Empty if the build found no CUDA compiler.
     fn ptx(self) -> String {
@@ -46,6 +47,7 @@ impl Module {
             Self::Convolution(Precision::Bf16) => built!("convolution_bf16"),
             Self::Convolution(Precision::F16) => built!("convolution_f16"),
             Self::Units => built!("units"),
+            Self::Sparse => built!("sparse"),
             Self::Hopper => built!("hopper"),
             Self::PerExample => built!("per_example"),
             Self::Weights => built!("weights"),

@@ -100,6 +100,17 @@ params! {
         x: Matrix, g: Matrix, out: Matrix, y_axis: Axis, x_axis: Axis,
         kernel_size: [u32; 2], output: [u32; 2],
     }
+    struct Slide { taps: u32, stride: u32, dilation: u32, padding: u32, size: u32, output: u32 }
+    struct SparseLayer {
+        offsets: u64, columns: u64, values: u64, bias: u64,
+        count: u32, group_inputs: u32, group_outputs: u32, outputs: u32,
+        y: Slide, x: Slide, pool_y: Slide, pool_x: Slide, activation: u32, padding: u32,
+    }
+    struct SparseParams {
+        x: Matrix, inputs: Matrix, y: Matrix, from: u64, to: u64,
+        picked: u32, layers: u32, side: u32, second: u32,
+    }
+    struct SparseLayers { all: [SparseLayer; ops::SparseForward::MAX_LAYERS] }
     struct SumParams { values: Matrix, factors: Matrix, out: Matrix }
 }
 

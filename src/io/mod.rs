@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+use bytemuck::pod_collect_to_vec;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 pub use atomic::{check_writable, replace};
 pub use modules::Module;
+pub(crate) use modules::{of_specs, to_specs};
 
 use crate::nn::{Likelihood, Preprocessing, Sequential, Snapshot};
 use crate::{Device, Error, Result};
@@ -44,9 +46,45 @@ pub struct Metadata {
     /// What the outputs mean.
     #[serde(default)]
     pub likelihood: Likelihood,
+    /// For a pruned model, what it was before.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pruned: Option<Origin>,
     /// A checkpoint's run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub training: Option<serde_json::Value>,
+}
+
+/// What a pruned model was before.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Origin {
+    /// The width of its input.
+    pub features: usize,
+    /// Each layer's weights, as a matrix.
+    pub weights: Vec<[usize; 2]>,
+}
+
+/// A tensor's values.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Values {
+    /// Parameters.
+    F32(Vec<f32>),
+    /// Small indices.
+    U16(Vec<u16>),
+    /// Any indices.
+    U32(Vec<u32>),
+    /// A posterior's factor.
+    F64(Vec<f64>),
+}
+
+impl Values {
+    fn stored(&self) -> (Dtype, &[u8]) {
+        match self {
+            Self::F32(values) => (Dtype::F32, bytemuck::cast_slice(values)),
+            Self::U16(values) => (Dtype::U16, bytemuck::cast_slice(values)),
+            Self::U32(values) => (Dtype::U32, bytemuck::cast_slice(values)),
+            Self::F64(values) => (Dtype::F64, bytemuck::cast_slice(values)),
+        }
+    }
 }
 
 /// The contents of a model file, in host memory. [`Sequential::save`] and [`Sequential::load`] are
@@ -58,7 +96,7 @@ pub struct ModelFile {
     /// What the model is.
     pub metadata: Metadata,
     /// Each tensor's dimensions and values, by name.
-    pub tensors: BTreeMap<String, (Vec<usize>, Vec<f32>)>,
+    pub tensors: BTreeMap<String, (Vec<usize>, Values)>,
 }
 
 impl ModelFile {
@@ -73,12 +111,12 @@ impl ModelFile {
                 ),
             )
         })?;
-        let (architecture, places) = modules::of_specs(&model.specs());
+        let (architecture, places) = of_specs(&model.specs());
         let metadata = Metadata {
             architecture,
             preprocessing: model.preprocessing,
             likelihood: model.likelihood,
-            training: None,
+            ..Metadata::default()
         };
         let mut file = Self { path: path.into(), metadata, ..Self::default() };
         for ((spec, parameters), place) in model.layers.into_iter().zip(places) {
@@ -92,9 +130,14 @@ impl ModelFile {
 
     /// Checks the model, and takes its tensors out.
     pub fn take_model(&mut self) -> Result<Snapshot> {
+        if self.metadata.pruned.is_some() {
+            return Err(self.problem(
+                "this is a pruned model, which can only be run; use the file that it was made from",
+            ));
+        }
         let mut layers = Vec::new();
         for (spec, place) in
-            modules::to_specs(&self.metadata.architecture).map_err(|error| self.problem(error))?
+            to_specs(&self.metadata.architecture).map_err(|error| self.problem(error))?
         {
             let named = spec.names().zip(spec.dimensions());
             let parameters = named
@@ -110,12 +153,32 @@ impl ModelFile {
     }
 
     pub(crate) fn insert(&mut self, name: String, shape: &[usize], values: Vec<f32>) {
-        self.tensors.insert(name, (shape.to_vec(), values));
+        self.tensors.insert(name, (shape.to_vec(), Values::F32(values)));
+    }
+
+    /// In 16 bits each, if all fit.
+    pub(crate) fn insert_indices(&mut self, name: String, indices: &[u32]) {
+        let narrow = indices.iter().map(|&index| u16::try_from(index)).collect::<Result<_, _>>();
+        self.tensors.insert(
+            name,
+            (vec![indices.len()], narrow.map_or_else(|_| Values::U32(indices.into()), Values::U16)),
+        );
+    }
+
+    pub(crate) fn take_indices(&mut self, name: &str) -> Result<Vec<u32>> {
+        match self.tensors.remove(name) {
+            Some((_, Values::U16(indices))) => Ok(indices.into_iter().map(u32::from).collect()),
+            Some((_, Values::U32(indices))) => Ok(indices),
+            _ => Err(self.problem(format!("there is no tensor `{name}` of unsigned indices"))),
+        }
     }
 
     pub(crate) fn take(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         match self.tensors.remove(name) {
-            Some((found, values)) if found == shape => Ok(values),
+            Some((found, Values::F32(values))) if found == shape => Ok(values),
+            Some((found, values)) if found == shape => {
+                Err(self.problem(format!("`{name}` is {}, not F32", values.stored().0)))
+            }
             Some((found, _)) => {
                 Err(self
                     .problem(format!("`{name}` has shape {found:?}, but should have {shape:?}")))
@@ -131,12 +194,17 @@ impl ModelFile {
     fn checksum(&self, model: &RawValue) -> u32 {
         let mut hasher = crc32fast::Hasher::new();
         hasher.update(model.get().as_bytes());
-        self.tensors.values().for_each(|(_, values)| hasher.update(bytemuck::cast_slice(values)));
+        self.tensors.values().for_each(|(_, values)| hasher.update(values.stored().1));
         hasher.finalize()
     }
 
     /// Writes it atomically: the file is either as it was, or whole and new.
     pub fn write(&self) -> Result<()> {
+        replace(&self.path, &self.to_bytes()?)
+    }
+
+    /// What `write` writes.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let serialise = || -> Result<_, safetensors::SafeTensorError> {
             let model = to_raw_value(&self.metadata)?;
             let checksum = Some(self.checksum(&model));
@@ -146,14 +214,13 @@ impl ModelFile {
                 model,
             })?;
             let views = self.tensors.iter().map(|(name, (shape, values))| {
-                TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values))
+                TensorView::new(values.stored().0, shape.clone(), values.stored().1)
                     .map(|view| (name, view))
             });
             let metadata = HashMap::from([(METADATA_KEY.into(), metadata)]);
             safetensors::serialize(views.collect::<Result<Vec<_>, _>>()?, Some(metadata))
         };
-        let bytes = serialise().map_err(|error| self.problem(error))?;
-        replace(&self.path, &bytes)
+        serialise().map_err(|error| self.problem(error))
     }
 
     /// Reads a file, and verifies its version and its checksum.
@@ -161,25 +228,33 @@ impl ModelFile {
         if !std::fs::metadata(path).map_err(Error::io(path))?.is_file() {
             return Err(Error::file(path, "this is a folder or a device, not a model file"));
         }
-        let bytes = std::fs::read(path).map_err(Error::io(path))?;
+        Self::from_bytes(&std::fs::read(path).map_err(Error::io(path))?, path)
+    }
+
+    /// The same for a file in memory. `path` names it in errors.
+    pub fn from_bytes(bytes: &[u8], path: &Path) -> Result<Self> {
         let damaged = |error| {
             Error::file(
                 path,
                 format!("this is cut short, corrupt, or not a safetensors file ({error})"),
             )
         };
-        let (_, header) = SafeTensors::read_metadata(&bytes).map_err(damaged)?;
+        let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
         let text = header.metadata().as_ref().and_then(|entries| entries.get(METADATA_KEY));
         let text = text
             .ok_or_else(|| Error::file(path, "this safetensors file is not a sparse-vd model"))?;
         let (envelope, metadata) =
             parse_metadata(text).map_err(|problem| Error::file(path, problem))?;
         let mut file = Self { path: path.into(), metadata, ..Self::default() };
-        for (name, tensor) in SafeTensors::deserialize(&bytes).map_err(damaged)?.iter() {
-            if tensor.dtype() != Dtype::F32 {
-                return Err(file.problem(format!("`{name}` is {}, not F32", tensor.dtype())));
-            }
-            file.insert(name.into(), tensor.shape(), bytemuck::pod_collect_to_vec(tensor.data()));
+        for (name, tensor) in SafeTensors::deserialize(bytes).map_err(damaged)?.iter() {
+            let values = match tensor.dtype() {
+                Dtype::F32 => Values::F32(pod_collect_to_vec(tensor.data())),
+                Dtype::U16 => Values::U16(pod_collect_to_vec(tensor.data())),
+                Dtype::U32 => Values::U32(pod_collect_to_vec(tensor.data())),
+                Dtype::F64 => Values::F64(pod_collect_to_vec(tensor.data())),
+                other => return Err(file.problem(format!("`{name}` is {other}, not F32"))),
+            };
+            file.tensors.insert(name.into(), (tensor.shape().into(), values));
         }
         if envelope.checksum.is_some_and(|checksum| checksum != file.checksum(&envelope.model)) {
             return Err(file.problem("the file is corrupt: it does not match its checksum"));

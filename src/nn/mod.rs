@@ -29,6 +29,7 @@ pub use pass::Pass;
 pub use prior::LayerStep;
 pub use sampling::{Draw, Estimator, Sampling};
 pub use sequential::{Sequential, Summary};
+pub(crate) use snapshot::check_chain;
 pub use snapshot::{Preprocessing, Snapshot, TargetScaling};
 pub use spec::{Connection, Pruning, Spec};
 pub(crate) use tape::Arrived;

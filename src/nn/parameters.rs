@@ -92,6 +92,28 @@ impl<T> Parameters<T> {
     }
 }
 
+impl<T, U> Parameters<(T, U)> {
+    /// Takes pairs apart.
+    pub fn unzip(self) -> (Parameters<T>, Parameters<U>) {
+        let [spread, bias, bias_spread] =
+            [self.spread, self.bias, self.bias_spread].map(Option::unzip);
+        (
+            Parameters {
+                theta: self.theta.0,
+                spread: spread.0,
+                bias: bias.0,
+                bias_spread: bias_spread.0,
+            },
+            Parameters {
+                theta: self.theta.1,
+                spread: spread.1,
+                bias: bias.1,
+                bias_spread: bias_spread.1,
+            },
+        )
+    }
+}
+
 impl<T> IntoIterator for Parameters<T> {
     type Item = T;
     type IntoIter = std::iter::Flatten<std::array::IntoIter<Option<T>, 4>>;

@@ -201,7 +201,12 @@ impl Tape {
         Ok(())
     }
 
-    fn forward(&mut self, model: &mut Sequential, x: View<'_>, draw: Option<Draw>) -> Result<()> {
+    pub(crate) fn forward(
+        &mut self,
+        model: &mut Sequential,
+        x: View<'_>,
+        draw: Option<Draw>,
+    ) -> Result<()> {
         let (rows, room) = (x.shape()[0], self.layers[0].y.shape()[0]);
         require!(rows <= room, "the batch has {rows} rows, but the tape was made for {room}");
         self.check_model(model)?;

@@ -110,6 +110,16 @@ pub struct Convolution {
 }
 
 impl Convolution {
+    /// The one that is a linear layer: on images of one pixel.
+    pub const fn linear(inputs: usize, outputs: usize) -> Self {
+        Self {
+            input: [inputs, 1, 1],
+            out_channels: outputs,
+            window: Window::square(1, 1),
+            groups: 1,
+        }
+    }
+
     /// Fails, naming the numbers, unless the geometry has an output. The other methods need that.
     pub fn check(&self) -> Result<()> {
         let Self { input: [inputs, ..], out_channels, groups, .. } = *self;

@@ -28,6 +28,7 @@ mod optimise;
 mod products;
 mod random;
 mod settings;
+mod sparse;
 mod units;
 mod weights;
 
@@ -44,6 +45,7 @@ pub use products::{
 pub use random::{Distribution, FillNoise, SampleWeights};
 pub(crate) use settings::Coefficients;
 pub use settings::{Activation, Precision, Rule, Step, Threshold};
+pub use sparse::{SparseForward, SparseLayer};
 pub(crate) use units::check_rate;
 pub use units::{Convert, Dropout, DropoutBackward, MAX_RATE, Mask, MaxPool, MaxPoolBackward, Sum};
 pub use weights::{
@@ -61,8 +63,10 @@ pub(crate) const VARIANCE_FLOOR: f32 = 1e-30;
 pub(crate) const FLUSH_BELOW: f32 = 1e-30;
 /// Molchanov's fit of the KL divergence: k1, k2 and k3.
 pub(crate) const KL_FIT: [f64; 3] = [0.63576, 1.87320, 1.48695];
-/// Kingma's cubic, from the constant up. The constant, (γ + ln 2)/2, makes it exact as α goes to 0.
-pub(crate) const KL_CUBIC: [f64; 4] = [0.635_181_42, -1.161_451_24, 1.502_041_18, -0.586_299_21];
+/// Kingma's cubic, from the constant up. The constant makes it exact at α = 1.
+pub(crate) const KL_CUBIC: [f64; 4] = [0.672_395, -1.161_451_24, 1.502_041_18, -0.586_299_21];
+/// The constant of Kingma's bound, (γ + ln 2)/2, with which it is exact as α goes to 0.
+pub(crate) const KL_BOUND: f64 = 0.635_181_42;
 
 /// A back end at a precision. Clones share the back end, and so each other's tensors.
 #[derive(Clone)]
@@ -162,6 +166,8 @@ ops! {
     sum(Sum);
     /// A copy in another type.
     convert(Convert);
+    /// The output of pruned layers.
+    sparse_forward(SparseForward);
     /// Builds a batch from rows of a data set.
     gather(Gather);
     /// Losses, errors and the loss's gradient.

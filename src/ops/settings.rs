@@ -70,9 +70,15 @@ pub enum Activation {
 pub struct Threshold(f32);
 
 impl Threshold {
+    /// The largest size of a threshold.
+    pub const LIMIT: f32 = 40.0;
+
     /// A threshold between -40 and 40.
     pub fn new(log_alpha: f32) -> Result<Self> {
-        require!(log_alpha.abs() <= 40.0, "the threshold must lie in [-40, 40], not {log_alpha}");
+        require!(
+            log_alpha.abs() <= Self::LIMIT,
+            "the threshold must lie in [-40, 40], not {log_alpha}"
+        );
         Ok(Self(log_alpha))
     }
 

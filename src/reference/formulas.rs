@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use crate::noise::{PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS};
-use crate::ops::{KL_CUBIC, KL_FIT, Prior, VARIANCE_FLOOR, Variance};
+use crate::ops::{KL_BOUND, KL_CUBIC, KL_FIT, Prior, VARIANCE_FLOOR, Variance};
 use crate::{Activation, Noise, Precision, Rule, Step, Threshold};
 
 /// The Philox4x32-10 block function (Salmon et al., 2011).
@@ -166,7 +166,7 @@ impl Weight {
         match prior {
             Prior::LogUniform => kl(theta, log),
             Prior::Cubic => c0 - 0.5 * log + c1 * s + c2 * s * s + c3 * s * s * s,
-            Prior::Bound => c0 - 0.5 * log,
+            Prior::Bound => KL_BOUND - 0.5 * log,
             Prior::Gaussian { scale } => {
                 let scale = f64::from(scale);
                 scale.ln() - 0.5 * log + (s + theta * theta) / (2.0 * scale * scale) - 0.5

@@ -7,6 +7,7 @@
 pub mod formulas;
 mod matrix;
 mod products;
+mod sparse;
 mod units;
 
 pub use matrix::Matrix;
@@ -18,7 +19,7 @@ use crate::ops::{
     Backend, BackwardInput, BackwardUpdate, BackwardWeight, Convert, Distribution, Dropout,
     DropoutBackward, FLUSH_BELOW, FillNoise, Forward, Gather, Kl, KlBackward, MaxPool,
     MaxPoolBackward, Parameter, Posterior, PosteriorStep, Prepare, PrepareBackward, Prior,
-    SampleWeights, Score, Sum, Update, UpdatePosterior,
+    SampleWeights, Score, SparseForward, Sum, Update, UpdatePosterior,
 };
 use crate::{Precision, Result, Step, ViewMut};
 
@@ -228,6 +229,11 @@ impl Backend for Reference {
             Distribution::Normal => formulas::normal(op.noise, i, j),
             Distribution::Sign => formulas::sign(op.noise, i, j),
         });
+        Ok(())
+    }
+
+    fn sparse_forward(&self, op: SparseForward<'_>, _: Precision) -> Result<()> {
+        sparse::forward(op);
         Ok(())
     }
 

@@ -51,8 +51,8 @@ impl Map {
     }
 
     /// `x · wᵀ`
-    fn apply(self, x: &Matrix, w: View<'_>) -> Matrix {
-        let ([x, w], batch) = (self.round([x, &Matrix::read(w)]), x.shape()[0]);
+    pub(super) fn apply(self, x: &Matrix, w: &Matrix) -> Matrix {
+        let ([x, w], batch) = (self.round([x, w]), x.shape()[0]);
         let Some(of) = self.convolution else { return x.times_transposed(&w) };
         Self::gather(
             of,
@@ -119,11 +119,11 @@ pub(super) fn forward(op: Forward<'_>, precision: Precision) {
     let per_example = matches!(op.sample, Some(Sample::PerExample(_)));
     let map = Map { convolution: op.convolution, precision }.exact_if(per_example);
     let (x, bias, shape) = (Matrix::read(op.x), op.bias.map(Matrix::read), op.y.shape());
-    let mean = map.apply(&x, op.w);
+    let mean = map.apply(&x, &Matrix::read(op.w));
     let noise = match op.sample {
         None => mean.map(|_| 0.0),
         Some(Sample::Lrt { s, noise, r }) => {
-            let variance = map.of_noise().apply(&x.map(|x| x * x), s);
+            let variance = map.of_noise().apply(&x.map(|x| x * x), &Matrix::read(s));
             let draw = |b, n| formulas::sample(0.0, variance[[b, n]], map.normal(noise, b, n));
             if let Some(r) = r {
                 fill(r, |b, n| draw(b, n).1);
@@ -131,7 +131,7 @@ pub(super) fn forward(op: Forward<'_>, precision: Precision) {
             Matrix::from_fn(shape, |b, n| draw(b, n).0)
         }
         Some(Sample::Flipout(flips)) => times(
-            &map.of_noise().apply(&times(&x, flips.input_signs), flips.delta),
+            &map.of_noise().apply(&times(&x, flips.input_signs), &Matrix::read(flips.delta)),
             flips.output_signs,
         ),
         Some(Sample::PerExample(each)) => {

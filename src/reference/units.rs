@@ -43,7 +43,7 @@ pub(super) fn dropout_backward(op: DropoutBackward<'_>) {
 }
 
 /// The input that wins an output's window. Dilation can leave a window with padding alone.
-fn winner(pooling: Pooling, image: &[f64], output: usize) -> Option<usize> {
+pub(super) fn winner(pooling: Pooling, image: &[f64], output: usize) -> Option<usize> {
     let ([_, height, width], [_, down, across]) = (pooling.input, pooling.output());
     let plane = output / (down * across) * height * width;
     let places =

@@ -6,7 +6,7 @@ use crate::data::{Dataset, Features, Targets};
 use crate::error::require;
 use crate::nn::{Draw, Estimator, Likelihood, Preprocessing, Sequential, Tape, TargetScaling};
 use crate::ops::Gather;
-use crate::{DType, Result, Tensor, View};
+use crate::{DType, Device, Result, Tensor, View, ViewMut};
 
 /// Mean scores over some examples.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -15,6 +15,16 @@ pub struct Scores {
     pub nll: f64,
     /// The fraction misclassified; for regression, the mean squared distance.
     pub error: f64,
+}
+
+/// What data must fit: a model's two ends.
+#[derive(Clone, Copy)]
+pub(crate) struct Ends<'a> {
+    pub device: &'a Device,
+    /// Of the input and of the output.
+    pub widths: [usize; 2],
+    pub preprocessing: Option<&'a Preprocessing>,
+    pub likelihood: &'a Likelihood,
 }
 
 /// Holds the examples, their current order, the current batch and the scores so far. Positions
@@ -26,7 +36,7 @@ pub(crate) struct Batches<'a> {
     encoded: Targets,
     /// What one unit of an output is in the targets' units.
     deviation: f64,
-    tape: Tape,
+    device: Device,
     features: Tensor,
     offset: Tensor,
     scale: Tensor,
@@ -96,27 +106,21 @@ pub(crate) fn encode(
 impl<'a> Batches<'a> {
     /// The model takes the features in `columns`, or else all.
     pub(crate) fn new(
-        model: &Sequential,
+        model: Ends<'_>,
         data: &'a Dataset,
         columns: Option<&[usize]>,
-        estimator: Estimator,
         batch_size: usize,
     ) -> Result<Self> {
-        let (device, examples, inputs) =
-            (model.device(), data.examples(), columns.map_or(data.inputs(), <[_]>::len));
-        require!(
-            inputs == model.inputs(),
-            "the data has {inputs} features, but the model takes {}",
-            model.inputs()
-        );
+        let Ends { device, widths: [inputs, outputs], .. } = model;
+        let (examples, found) = (data.examples(), columns.map_or(data.inputs(), <[_]>::len));
+        require!(found == inputs, "the data has {found} features, but the model takes {inputs}");
         let identity = Preprocessing::identity(inputs);
-        let preprocessing = model.preprocessing().unwrap_or(&identity);
-        let encoded =
-            encode(data, &model.likelihood, model.outputs(), preprocessing.targets.as_ref())?;
+        let preprocessing = model.preprocessing.unwrap_or(&identity);
+        let encoded = encode(data, model.likelihood, outputs, preprocessing.targets.as_ref())?;
         let batch_size = batch_size.min(examples);
         Ok(Self {
             data,
-            tape: Tape::new(model, estimator, batch_size)?,
+            device: device.clone(),
             features: match data.features() {
                 Features::U8(values) => {
                     device.tensor(&data.columns_of(values, columns), [examples, inputs])?
@@ -130,13 +134,18 @@ impl<'a> Batches<'a> {
             order: device.zeros(DType::U32, [examples, 1])?,
             targets: match encoded {
                 Targets::Labels(_) => device.zeros(DType::U32, [examples, 1])?,
-                Targets::Values(_) => device.zeros(DType::F32, [examples, model.outputs()])?,
+                Targets::Values(_) => device.zeros(DType::F32, [examples, outputs])?,
             },
             encoded,
             deviation: preprocessing.targets.as_ref().map_or(1.0, |scaling| scaling.deviation),
             scores: device.zeros(DType::F32, [examples, 2])?,
             x: device.zeros(device.precision().dtype(), [batch_size, inputs])?,
         })
+    }
+
+    pub(crate) fn in_order(model: Ends<'_>, data: &'a Dataset, batch_size: usize) -> Result<Self> {
+        let mut batches = Self::new(model, data, None, batch_size)?;
+        batches.set_order(&Vec::from_iter(0..data.examples() as u32)).map(|()| batches)
     }
 
     pub(crate) fn set_order(&mut self, order: &[u32]) -> Result<()> {
@@ -147,26 +156,33 @@ impl<'a> Batches<'a> {
         }
     }
 
-    /// Scores a batch: the mean network's outputs, or a sample's. Returns the tape and its input.
+    /// Builds a batch. Returns its input, its targets, and room for its scores.
+    pub(crate) fn batch(
+        &mut self,
+        positions: Range<usize>,
+    ) -> Result<(View<'_>, View<'_>, ViewMut<'_>)> {
+        let indices = self.order.view().rows(positions.clone());
+        let (source, offset, scale) = (self.features.view(), self.offset.view(), self.scale.view());
+        let mut x = self.x.view_mut().rows(0..indices.shape()[0]);
+        self.device.gather(Gather { source, indices, offset, scale, out: x.reborrow() })?;
+        Ok((
+            x.into_view(),
+            self.targets.view().rows(positions.clone()),
+            self.scores.view_mut().rows(positions),
+        ))
+    }
+
+    /// Scores a batch on the mean network's outputs, or on a sample's. Returns its input.
     pub(crate) fn run(
         &mut self,
         model: &mut Sequential,
+        tape: &mut Tape,
         positions: Range<usize>,
         draw: Option<Draw>,
-    ) -> Result<(&mut Tape, View<'_>)> {
-        let indices = self.order.view().rows(positions.clone());
-        let rows = 0..indices.shape()[0];
-        let (source, offset, scale) = (self.features.view(), self.offset.view(), self.scale.view());
-        let out = self.x.view_mut().rows(rows.clone());
-        model.device().gather(Gather { source, indices, offset, scale, out })?;
-        let x = self.x.view().rows(rows);
-        match draw {
-            Some(draw) => self.tape.sample(model, x, draw)?,
-            None => self.tape.mean(model, x)?,
-        }
-        let targets = self.targets.view().rows(positions.clone());
-        self.tape.score(model, targets, self.scores.view_mut().rows(positions))?;
-        Ok((&mut self.tape, x))
+    ) -> Result<View<'_>> {
+        let (x, targets, scores) = self.batch(positions)?;
+        tape.forward(model, x, draw)?;
+        tape.score(model, targets, scores).map(|()| x)
     }
 
     /// Waits for the device, and averages the scores at these positions.
@@ -184,6 +200,15 @@ impl<'a> Batches<'a> {
 const EVALUATION_BATCH: usize = 512;
 
 impl Sequential {
+    pub(crate) fn ends(&self) -> Ends<'_> {
+        Ends {
+            device: self.device(),
+            widths: [self.inputs(), self.outputs()],
+            preprocessing: self.preprocessing(),
+            likelihood: &self.likelihood,
+        }
+    }
+
     /// Scores the pruned mean network on raw examples.
     pub fn evaluate(&mut self, data: &Dataset) -> Result<Scores> {
         self.run_mean(data, |_| Ok(()))?.scores(0..data.examples())
@@ -201,10 +226,11 @@ impl Sequential {
         data: &'a Dataset,
         mut visit: impl FnMut(&Tape) -> Result<()>,
     ) -> Result<Batches<'a>> {
-        let mut batches = Batches::new(self, data, None, Estimator::Lrt, EVALUATION_BATCH)?;
-        batches.set_order(&(0..data.examples() as u32).collect::<Vec<_>>())?;
+        let mut batches = Batches::in_order(self.ends(), data, EVALUATION_BATCH)?;
+        let mut tape = Tape::new(self, Estimator::Lrt, EVALUATION_BATCH.min(data.examples()))?;
         for start in (0..data.examples()).step_by(EVALUATION_BATCH) {
-            visit(batches.run(self, start..start + EVALUATION_BATCH, None)?.0)?;
+            batches.run(self, &mut tape, start..start + EVALUATION_BATCH, None)?;
+            visit(&tape)?;
         }
         Ok(batches)
     }

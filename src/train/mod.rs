@@ -7,15 +7,15 @@ mod state;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use batches::Batches;
 pub use batches::Scores;
+pub(crate) use batches::{Batches, Ends};
 pub use checkpoint::Checkpoint;
 
 use compaction::Compaction;
 
 use crate::data::{Dataset, shuffle};
 use crate::error::require;
-use crate::nn::{Draw, Estimator, Likelihood, Preprocessing, Sequential, Summary};
+use crate::nn::{Draw, Estimator, Likelihood, Preprocessing, Sequential, Summary, Tape};
 use crate::optim::{MAX_KL_WEIGHT, Optimizer, RateSchedule, Rates, WarmUp};
 use crate::{Error, Purpose, Result, Rule};
 
@@ -108,6 +108,7 @@ pub struct Trainer<'a> {
     optimizer: Optimizer,
     config: TrainConfig,
     batches: Batches<'a>,
+    tape: Tape,
     compaction: Option<Compaction>,
     /// The positions of the current epoch that have been trained on; `None` before its shuffle.
     seen: Option<std::ops::Range<usize>>,
@@ -127,13 +128,14 @@ impl<'a> Trainer<'a> {
             let targets = data.target_scaling().filter(|_| fits && model.learns_noise());
             model.set_preprocessing(Preprocessing { targets, ..data.preprocessing() })?;
         }
-        let batches = Batches::new(&model, data, None, config.estimator, config.batch_size)?;
+        let batches = Batches::new(model.ends(), data, None, config.batch_size)?;
+        let tape = Tape::new(&model, config.estimator, config.batch_size.min(data.examples()))?;
         let optimizer =
             Optimizer::new(&model, config.rule)?.with_weight_decay(config.weight_decay)?;
         let specs = model.layers().iter().map(|layer| *layer.spec()).collect();
         let compaction =
             Compaction::new(specs, model.preprocessing().cloned()).filter(|_| config.compact);
-        let trainer = Self { model, optimizer, config, batches, compaction, seen: None };
+        let trainer = Self { model, optimizer, config, batches, tape, compaction, seen: None };
         // The step is a 32-bit word of the noise counter.
         require!(
             trainer.total_steps() <= 1 << 32,
@@ -175,8 +177,8 @@ impl<'a> Trainer<'a> {
             kl_weight: beta / examples as f64,
         };
         self.model.device().clone().graph(|| {
-            let (tape, x) = self.batches.run(&mut self.model, start..end, Some(draw))?;
-            self.optimizer.backward_and_step(&mut self.model, tape, x, None, rates)
+            let x = self.batches.run(&mut self.model, &mut self.tape, start..end, Some(draw))?;
+            self.optimizer.backward_and_step(&mut self.model, &mut self.tape, x, None, rates)
         })?;
         self.seen = Some(first_seen..end);
         if end < examples {

@@ -1,7 +1,7 @@
 //! A run's model and optimiser in host memory, at the size that the run started with.
 
 use super::{Batches, Trainer};
-use crate::nn::{Parameters, Sequential, Snapshot};
+use crate::nn::{Parameters, Sequential, Snapshot, Tape};
 use crate::optim::Optimizer;
 use crate::{Result, Tensor};
 
@@ -79,12 +79,12 @@ impl Trainer<'_> {
             .as_ref()
             .map(|compaction| compaction.features())
             .filter(|kept| kept.len() < self.batches.data.inputs());
-        self.batches = Batches::new(
+        self.batches =
+            Batches::new(model.ends(), self.batches.data, features.as_deref(), config.batch_size)?;
+        self.tape = Tape::new(
             &model,
-            self.batches.data,
-            features.as_deref(),
             config.estimator,
-            config.batch_size,
+            config.batch_size.min(self.batches.data.examples()),
         )?;
         (self.model, self.optimizer, self.seen) = (model, optimizer, None);
         Ok(())

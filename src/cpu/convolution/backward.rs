@@ -8,14 +8,15 @@ use fearless_simd::prelude::*;
 
 use super::images::SLACK;
 use super::{Sizes, cut};
-use crate::cpu::Cpu;
 use crate::cpu::backward::gradient_factor;
+use crate::cpu::dense::STRIP;
 use crate::cpu::gemm::{Left, multiply_onto};
 use crate::cpu::lanes::{ALL, add, for_lanes, keep, load, store, times, total, transpose};
 use crate::cpu::math::activate_backward;
-use crate::cpu::pack::Right;
+use crate::cpu::pack::{Right, Source};
 use crate::cpu::scratch::{IMAGES, PATCHES, SHARED, SUMS, Scratch};
 use crate::cpu::tiling::TILE;
+use crate::cpu::{Cpu, sparse};
 use crate::ops::{BackwardInput, BackwardWeight, Convolution, Sampled};
 use crate::tensor::Tile;
 use crate::{Activation, Result, View, ViewMut};
@@ -35,7 +36,7 @@ fn product<S: Simd>(
     let left = Left::new(left, Some(right.shape()[1]));
     out.block(ALL, 0..right.shape()[1]).tiles([usize::MAX, 2 * TILE[1]]).try_for_each(|strip| {
         let right = Right { matrix: right.block(ALL, strip.cols), transposed: false, squared };
-        multiply_onto(simd, left, right, strip.out, accumulate)
+        multiply_onto(simd, left, Source::Matrix(right), strip.out, accumulate)
     })
 }
 
@@ -80,14 +81,21 @@ impl Cpu {
         convolution: Convolution,
         mut op: BackwardWeight<'_>,
     ) -> Result<()> {
-        let layer = Layer { sizes: Sizes::new(convolution), g: op.g, x: op.x, sampled: op.sampled };
+        let mut layer =
+            Layer { sizes: Sizes::new(convolution), g: op.g, x: op.x, sampled: op.sampled };
+        let scatters = !matches!(op.sampled, Sampled::Flipout { .. })
+            && (layer.sizes.outputs < STRIP || sparse::pays(op.g));
+        if scatters {
+            // Longer lists of positions spread the cost of each visit to the sums.
+            layer.sizes = layer.sizes.with_chunk(TILE[1]);
+        }
         let ([channels, depth], batch) = (op.dw.shape(), op.x.shape()[0]);
         let most = (PARTS[1] / (channels * depth)).clamp(1, PARTS[0]);
         let each = batch.div_ceil(most).max(1).next_multiple_of(layer.sizes.together);
         let parts = batch.div_ceil(each).max(1);
         // A row holds a channel's first sums, its second sums, and its bias's gradient.
         let mut shared = Scratch::take(&SHARED);
-        let [mut sums] = shared.matrices([parts * channels, 2 * depth + 1])?;
+        let [mut sums] = shared.matrices([parts * channels, 2 * depth + SLACK])?;
         let tiles =
             sums.reborrow().tiles([channels, usize::MAX]).enumerate().flat_map(|(part, all)| {
                 all.out
@@ -95,13 +103,13 @@ impl Cpu {
                     .map(move |tile| (part * each..batch.min((part + 1) * each), tile))
             });
         self.pool.run(layer.threads(self), tiles, |(examples, tile)| {
-            dispatch!(self.level, simd => layer.weight_tile(simd, examples, tile))
+            dispatch!(self.level, simd => layer.weight_tile(simd, examples, scatters, tile))
         })?;
         dispatch!(self.level, simd => layer.combine(simd, sums.view(), &mut op))
     }
 }
 
-impl Layer<'_> {
+impl<'a> Layer<'a> {
     fn threads(&self, cpu: &Cpu) -> usize {
         cpu.pool
             .threads_for((self.g.shape()[0] * self.g.shape()[1]).saturating_mul(self.sizes.depth))
@@ -210,6 +218,7 @@ impl Layer<'_> {
         &self,
         simd: S,
         examples: Range<usize>,
+        scatters: bool,
         mut sums: Tile<'_>,
     ) -> Result<()> {
         let (sizes, depth) = (&self.sizes, self.sizes.depth);
@@ -239,6 +248,19 @@ impl Layer<'_> {
                     );
                 }
                 for chunk in sizes.chunks(images.len()) {
+                    if scatters {
+                        let own = |all: View<'a>| {
+                            all.block(images.clone(), channels.start * sizes.positions..usize::MAX)
+                        };
+                        sizes.scatter(
+                            simd,
+                            plain,
+                            (own(self.g), gradient_factor(self.sampled).map(own)),
+                            &chunk,
+                            sums.reborrow(),
+                        );
+                        continue;
+                    }
                     let mut both = gradients.matrices([own.len(), chunk.len()])?;
                     self.gradients(simd, (start, &chunk), channels.clone(), &mut both);
                     let ([g, h], [mut patches]) = (
@@ -287,7 +309,8 @@ impl Layer<'_> {
     ) -> Result<()> {
         let ([channels, depth], [mut scratch, mut rows]) =
             (op.dw.shape(), [&SUMS, &PATCHES].map(Scratch::take));
-        let (sums, [mut dw, mut ds]) = (scratch.values(2 * depth + 1)?, rows.matrices([1, depth])?);
+        let (sums, [mut dw, mut ds]) =
+            (scratch.values(parts.shape()[1])?, rows.matrices([1, depth])?);
         for n in 0..channels {
             sums.fill(0.0);
             for row in (n..parts.shape()[0]).step_by(channels) {

@@ -9,9 +9,9 @@ use super::images::SLACK;
 use super::{Sizes, cut};
 use crate::cpu::dense::STRIP;
 use crate::cpu::forward::{Second, finish};
-use crate::cpu::gemm::{Left, multiply};
-use crate::cpu::lanes::{ALL, LANES};
-use crate::cpu::pack::Right;
+use crate::cpu::gemm::{Left, multiply_onto};
+use crate::cpu::lanes::LANES;
+use crate::cpu::pack::{Source, Taps};
 use crate::cpu::scratch::{IMAGES, PATCHES, SUMS, Scratch};
 use crate::cpu::tiling::{NOISE_WORK, TILE};
 use crate::cpu::{Cpu, noise};
@@ -70,7 +70,9 @@ impl Layer<'_> {
     #[inline(always)]
     fn tile<S: Simd>(&self, simd: S, mut y: Tile<'_>, mut r: Option<Tile<'_>>) -> Result<()> {
         let (sizes, x) = (&self.sizes, self.x.rows(y.rows.clone()));
-        let [mut images, mut sums] = [&IMAGES, &SUMS].map(Scratch::take);
+        let [mut images, mut sums, mut taps] = [&IMAGES, &SUMS, &PATCHES].map(Scratch::take);
+let taps = bytemuck::cast_slice_mut(taps.values(sizes.depth)?);
+sizes.taps(taps);
         let len = y.rows.len() * sizes.padded_len() + SLACK;
         let (plain, flipped) = images.values(2 * len)?.split_at_mut(len);
         for (group, channels, first) in
@@ -91,8 +93,7 @@ impl Layer<'_> {
                     sums.matrices([channels.len(), chunk.len().next_multiple_of(LANES)])?;
                 self.chunk(
                     simd,
-                    [plain, flipped],
-                    (y.rows.start, &chunk),
+                    ([plain, flipped], taps), (y.rows.start, &chunk),
                     (group, channels.clone()),
                     [&mut means, &mut seconds, &mut randoms],
                 )?;
@@ -120,24 +121,21 @@ impl Layer<'_> {
     fn chunk<S: Simd>(
         &self,
         simd: S,
-        [plain, flipped]: [&[f32]; 2],
+        ([plain, flipped], taps): ([&[f32]; 2], &[u32]),
         (first_image, chunk): (usize, &Range<usize>),
         (group, channels): (usize, Range<usize>),
         [means, seconds, randoms]: [&mut ViewMut<'_>; 3],
     ) -> Result<()> {
-        let (sizes, mut scratch) = (&self.sizes, Scratch::take(&PATCHES));
+        let (sizes, corners) = (&self.sizes, self.sizes.corners(chunk, false));
         let rows = group * sizes.outputs + channels.start..group * sizes.outputs + channels.end;
-        let [mut patches] = scratch.matrices([sizes.depth, chunk.len() + SLACK])?;
-        let product = |weights: Left<'_>, patches: View<'_>, squared, out: &mut ViewMut<'_>| {
-            let right =
-                Right { matrix: patches.block(ALL, 0..chunk.len()), transposed: false, squared };
-            multiply(simd, weights.rows(rows.clone()), right, out.reborrow())
+        let product = |weights: Left<'_>, images: &[f32], squared, out: &mut ViewMut<'_>| {
+            let right = Source::Taps(Taps { images, rows: taps, cols: &corners[..chunk.len()], squared });
+            multiply_onto(simd, weights.rows(rows.clone()), right, out.reborrow(), false)
         };
-        sizes.unfold_taps(simd, plain, chunk, &mut patches);
-        product(self.w, patches.view(), false, means)?;
-        let mut second = Second::Unused;
+        product(self.w, plain, false, means)?;
+let mut second = Second::Unused;
         if let Some((s, noise)) = self.lrt {
-            product(Left::dense(s), patches.view(), true, seconds)?;
+            product(Left::dense(s), plain, true, seconds)?;
             let row = (noise.row_offset as usize + first_image) * sizes.positions + chunk.start;
             noise::fill_transposed::<S, true>(
                 simd,
@@ -148,8 +146,8 @@ impl Layer<'_> {
             );
             second = Second::Variance;
         } else if let Some(flips) = self.flips {
-            sizes.unfold_taps(simd, flipped, chunk, &mut patches);
-            product(Left::dense(flips.delta), patches.view(), false, seconds)?;
+            
+            product(Left::dense(flips.delta), flipped, false, seconds)?;
             for (image, positions, at) in sizes.parts(chunk) {
                 for (i, &sign) in flips.output_signs.row::<f32>(first_image + image)[rows.clone()]
                     .iter()

@@ -100,62 +100,58 @@ impl Sizes {
         }
     }
 
-    /// Writes a row for each channel and tap, with its pixel at each of the chunk's positions.
-    #[inline(always)]
-    pub(super) fn unfold_taps<S: Simd>(
-        &self,
-        simd: S,
-        images: &[f32],
-        chunk: &Range<usize>,
-        out: &mut ViewMut<'_>,
-    ) {
-        let (window, stride) = (self.window, self.window.stride[1]);
-        // Where each move starts in the images and in a row. A later one mends what the one before
-        // wrote past the end of its positions.
-        let (mut moves, mut count) = ([[0; 2]; TILE[1]], 0);
-        for [pixel, len, at] in self.rows(chunk, self.inputs) {
-            for x in (0..len).step_by(if stride == 1 { SLACK } else { 1 }) {
-                (moves[count], count) = ([pixel + x * stride, at + x], count + 1);
-            }
-        }
-        let mut row = 0;
-        for channel in 0..self.inputs {
-            for y in 0..window.kernel_size[0] {
-                for x in 0..window.kernel_size[1] {
-                    let tap = (channel * self.padded[0] + y * window.dilation[0]) * self.padded[1]
-                        + x * window.dilation[1];
-                    let (images, out) = (&images[tap..], out.row::<f32>(row));
-                    if stride == 1 {
-                        for &[from, to] in &moves[..count] {
-                            move_eight(simd, &images[from..], &mut out[to..]);
-                        }
-                    } else {
-                        moves[..count].iter().for_each(|&[from, to]| out[to] = images[from]);
-                    }
-                    row += 1;
-                }
+    /// Where each channel and tap lies from a position's corner, in a padded image.
+    pub(super) fn taps(&self, out: &mut [u32]) {
+        let (window, [height, width]) = (self.window, self.window.kernel_size);
+        for (channel, taps) in out.chunks_exact_mut(height * width).enumerate() {
+            for (y, row) in taps.chunks_exact_mut(width).enumerate() {
+                let first = (channel * self.padded[0] + y * window.dilation[0]) * self.padded[1];
+                row.iter_mut().enumerate().for_each(|(x, tap)| *tap = (first + x * window.dilation[1]) as u32);
             }
         }
     }
 
-    /// Calls `visit(position in the chunk, start in its patch, start in the images, length)` for
-    /// each run of a patch that is also a run of images with their channels last.
+    /// Where each of a chunk's corners lies in padded images, with the channels last if `last`.
     #[inline(always)]
-    fn for_runs(&self, chunk: &Range<usize>, mut visit: impl FnMut(usize, usize, usize, usize)) {
+    pub(super) fn corners(&self, chunk: &Range<usize>, last: bool) -> [u32; TILE[1]] {
+        let (mut corners, [planes, values]) = ([0; TILE[1]], if last { [1, self.inputs] } else { [self.inputs, 1] });
+        for [first, len, at] in self.rows(chunk, planes) {
+            for (x, corner) in corners[at..at + len].iter_mut().enumerate() {
+                *corner = ((first + x * self.window.stride[1]) * values) as u32;
+            }
+        }
+        corners
+    }
+
+    /// Calls `visit(start in the patch, start in the image, length)` for each run of the first patch
+    /// that is also a run of an image with its channels last.
+    #[inline(always)]
+    pub(super) fn for_patch_runs(&self, mut visit: impl FnMut(usize, usize, usize)) {
         let (window, [height, width]) = (self.window, self.window.kernel_size);
         let (runs, len) =
             if window.dilation[1] == 1 { (1, width * self.inputs) } else { (width, self.inputs) };
+        for y in 0..height {
+            for x in 0..runs {
+                visit(
+                    (y * runs + x) * len,
+                    (y * window.dilation[0] * self.padded[1] + x * window.dilation[1])
+                        * self.inputs,
+                    len,
+                );
+            }
+        }
+    }
+
+    /// The same for each of a chunk's positions, whose place in the chunk comes first.
+    #[inline(always)]
+    fn for_runs(&self, chunk: &Range<usize>, mut visit: impl FnMut(usize, usize, usize, usize)) {
         for [first, positions, at] in self.rows(chunk, 1) {
             for position in 0..positions {
-                let corner = first + position * window.stride[1];
-                for y in 0..height {
-                    for x in 0..runs {
-                        let pixel = corner
-                            + y * window.dilation[0] * self.padded[1]
-                            + x * window.dilation[1];
-                        visit(at + position, (y * runs + x) * len, pixel * self.inputs, len);
-                    }
-                }
+                let corner = (first + position * self.window.stride[1]) * self.inputs;
+                self.for_patch_runs(
+                    #[inline(always)]
+                    |own, start, len| visit(at + position, own, corner + start, len),
+                );
             }
         }
     }

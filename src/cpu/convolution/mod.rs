@@ -7,6 +7,7 @@
 mod backward;
 mod forward;
 mod images;
+mod scatter;
 
 use std::ops::Range;
 
@@ -48,8 +49,18 @@ impl Sizes {
             output: of.window.output(of.input),
             positions,
             depth,
+            chunk: 0,
+            together: 0,
+        }
+        .with_chunk(chunk)
+    }
+
+    fn with_chunk(self, chunk: usize) -> Self {
+        // A large stride can leave few positions on a large image.
+        Self {
             chunk,
-            together: (chunk / positions).max(1),
+            together: (chunk / self.positions).min((1 << 18) / self.padded_len()).max(1),
+            ..self
         }
     }
 

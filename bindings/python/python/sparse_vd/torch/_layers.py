@@ -1,0 +1,199 @@
+"""The layers."""
+
+import json
+import math
+from typing import Any, Literal, TypedDict
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from typing_extensions import Unpack
+
+from . import _ops
+from ._methods import Estimator, Method, MethodName, method_named
+
+# No weight but a zero reaches this log alpha.
+NO_PRUNING = 40.0
+
+Pair = int | tuple[int, int]
+
+
+class Options(TypedDict, total=False):
+    """What a layer takes beyond the arguments of its `torch.nn` namesake."""
+
+    method: Method | MethodName
+    """Sparse VD by default."""
+    estimator: Estimator
+    """How the weights' noise is sampled; "lrt" by default."""
+    threshold: float | None
+    """The log alpha from which Sparse VD prunes a weight: 3 by default, or None for no pruning."""
+    mask_in_training: bool
+    """Whether samples leave pruned weights out of their mean too, as they do by default."""
+    initial_spread: float
+    """Where `log_sigma2`, `rho` or `log_alpha` starts: by default -10, -5 and -2."""
+
+
+class Layer(nn.Module):
+    """What `Linear` and `Conv2d` share. `train()` samples, and `eval()` gives the masked mean.
+
+    `threshold`, `mask_in_training` and `estimator` can be assigned at any time.
+    """
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    method: Method
+    estimator: Estimator
+    threshold: float | None
+    mask_in_training: bool
+    # The key and row offset that `set_noise` has fixed.
+    noise: tuple[int, int] | None = None
+    _spreads: tuple[str, ...] = ()
+
+    def _shape_entry(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _add_noise(self, options: Options) -> None:
+        if unknown := options.keys() - Options.__annotations__:
+            raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
+        method = options.get("method", "sparse-vd")
+        self.method = method_named(method) if isinstance(method, str) else method
+        self.estimator = options.get("estimator", "lrt")
+        self.threshold = options.get("threshold", 3.0)
+        self.mask_in_training = options.get("mask_in_training", True)
+        self._configure()
+        own = _ops.compiled(self._config, ())
+        self._initial_spread = options.get("initial_spread", own.native.initial_spread())
+        for name, dimensions in zip(own.names, own.dimensions, strict=True):
+            if name not in ("weight", "bias"):
+                values = torch.full(dimensions, self._initial_spread, dtype=torch.float32, device=self.weight.device)
+                self.register_parameter(name, nn.Parameter(values, self.weight.requires_grad))
+                self._spreads += (name,)
+
+    def entry(self) -> dict[str, Any]:
+        """The layer as a model file has it, but for the size of an image."""
+        threshold = NO_PRUNING if self.threshold is None else min(self.threshold, NO_PRUNING)
+        return self._shape_entry() | {
+            "bias": self.bias is not None,
+            "method": self.method.entry(),
+            "pruning": {"threshold": float(threshold), "in_training": bool(self.mask_in_training)},
+        }
+
+    def _configure(self) -> None:
+        config = json.dumps(self.entry() | {"estimator": self.estimator})
+        _ops.compiled(config, ())
+        self._config = config
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        watched = name in ("estimator", "threshold", "mask_in_training", "bias")
+        if "_config" not in self.__dict__ or not (watched or name == "method"):
+            return super().__setattr__(name, value)
+        if not watched:
+            raise AttributeError("a layer keeps its method; `convert` makes one with another")
+        before = getattr(self, name)
+        super().__setattr__(name, value)
+        try:
+            self._configure()
+        except (TypeError, ValueError):
+            super().__setattr__(name, before)
+            raise
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()  # type: ignore[misc,unused-ignore]
+        for name in self._spreads:
+            nn.init.constant_(getattr(self, name), self._initial_spread)
+
+    def slots(self) -> list[Tensor | None]:
+        """The weights, their spread, the bias and its spread, as far as the layer has them."""
+        spreads = [getattr(self, name) for name in self._spreads] + [None, None]
+        return [self.weight, spreads[0], self.bias, spreads[1]]
+
+    def _float_slots(self) -> list[Tensor | None]:
+        if self.weight.dtype == torch.float64:
+            raise TypeError("sparse_vd has no float64 kernels; use float32")
+        return [own if own is None or own.dtype == torch.float32 else own.float() for own in self.slots()]
+
+    def kl(self) -> Tensor:
+        """The KL divergence from the prior, summed over the layer."""
+        if not self._spreads:
+            return self.weight.new_zeros((), dtype=torch.float32)
+        return _ops.kl(*self._float_slots(), self._config)[0].float()
+
+    def kept(self) -> int:
+        """The number of weights that are not pruned."""
+        if "log_sigma2" not in self._spreads:
+            return self.weight.numel()
+        with torch.no_grad():
+            return int(_ops.kl(*self._float_slots(), self._config)[1])
+
+    def _run(self, x: Tensor, rows_each: int) -> Tensor:
+        """`x` is a batch of vectors or of images, with `rows_each` of them for each example."""
+        kind, dtype = x.device.type, x.dtype
+        if kind not in ("cpu", "cuda"):
+            raise NotImplementedError(f"sparse_vd runs on the CPU and on CUDA, not on {kind}")
+        if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise TypeError(f"sparse_vd computes in float32, bfloat16 and float16, not {dtype}")
+        if torch.is_autocast_enabled(kind):
+            dtype = torch.get_autocast_dtype(kind)
+        key, row_offset = None, -1
+        if self.training and self.noise is not None:
+            key = torch.full((), self.noise[0], dtype=torch.int64, device=x.device)
+            row_offset = self.noise[1] * rows_each
+        elif self.training and self.method.name != "dense":
+            key = torch.randint(2**62, (), device=x.device)
+        x = x.to(torch.float32 if kind == "cpu" else dtype)
+        return _ops.layer(x, *self._float_slots(), key, self._config, row_offset)[0].to(dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, method={self.method}"
+
+
+class Linear(Layer, nn.Linear):
+    """`torch.nn.Linear` with noise. Under Sparse VD it has `weight`, `log_sigma2` and `bias`."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: torch.dtype | None = None, **options: Unpack[Options]) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._add_noise(options)
+
+    def _shape_entry(self) -> dict[str, Any]:
+        return {"type": "linear", "inputs": int(self.in_features), "outputs": int(self.out_features)}
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dim() == 0 or input.shape[-1] != self.in_features:
+            raise ValueError(f"the input is {list(input.shape)}, but the layer takes {self.in_features} features")
+        if input.dim() == 2:
+            return self._run(input, 1)
+        y = self._run(input.reshape(-1, self.in_features), math.prod(input.shape[1:-1]))
+        return y.view(*input.shape[:-1], self.out_features)
+
+
+class Conv2d(Layer, nn.Conv2d):
+    """`torch.nn.Conv2d` with noise."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: Pair, stride: Pair = 1, padding: Pair | str = 0, dilation: Pair = 1, groups: int = 1, bias: bool = True,
+        padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros", device: Any = None, dtype: torch.dtype | None = None, **options: Unpack[Options],
+    ) -> None:
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(f"{groups} groups must divide both the {in_channels} input channels and the {out_channels} output channels")
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, padding_mode, device, dtype)
+        self._add_noise(options)
+
+    def pads_first(self) -> bool:
+        """Whether its padding is more than the kernels do: not zeros, or not the same on both sides."""
+        left, right, top, bottom = self._reversed_padding_repeated_twice
+        return self.padding_mode != "zeros" or left != right or top != bottom
+
+    def _shape_entry(self) -> dict[str, Any]:
+        left, _, top, _ = (0,) * 4 if self.pads_first() else self._reversed_padding_repeated_twice
+        return {
+            "type": "conv2d", "input": [int(self.in_channels)], "out_channels": int(self.out_channels), "groups": int(self.groups),
+            "padding": [int(top), int(left)],
+        } | {name: list(map(int, getattr(self, name))) for name in ("kernel_size", "stride", "dilation")}
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dim() not in (3, 4) or input.shape[-3] != self.in_channels:
+            raise ValueError(f"the input is {list(input.shape)}, but the layer takes images of {self.in_channels} channels")
+        if self.pads_first():
+            mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+            input = functional.pad(input, self._reversed_padding_repeated_twice, mode)
+        return self._run(input, 1) if input.dim() == 4 else self._run(input[None], 1)[0]

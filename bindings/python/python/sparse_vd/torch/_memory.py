@@ -1,0 +1,57 @@
+"""Tensors and devices as the native module takes them. Its safety rests on this file."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from sparse_vd import _native
+
+Place = tuple[int, int, int]
+
+
+@contextmanager
+def _on_gpu(device: torch.device) -> Iterator[Place]:
+    with torch.cuda.device(device):
+        # PyTorch's allocator makes this cheap, and keeps it safe on any stream and in any graph.
+        size = _native.workspace_bytes(device.index)
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        yield device.index, torch.cuda.current_stream(device).cuda_stream, workspace.data_ptr()
+
+
+def place_of(first: Tensor, others: Iterable[Tensor] = ()) -> AbstractContextManager[Place]:
+    """Where these tensors are: on the CPU's threads, or on a GPU's current stream."""
+    device = first.device
+    for other in others:
+        if other.device != device:
+            raise RuntimeError(f"sparse_vd got tensors on both {device} and {other.device}")
+    if first.is_cpu:
+        return nullcontext((-1, torch.get_num_threads(), 0))
+    if not first.is_cuda:
+        raise NotImplementedError(f"sparse_vd runs on the CPU and on CUDA, not on {device.type}")
+    return _on_gpu(device)
+
+
+def adjacent(tensor: Tensor) -> Tensor:
+    """A parameter or its like, copied only if its values are not side by side."""
+    if tensor.dtype != torch.float32:
+        raise TypeError(f"sparse_vd needs float32 here, not {tensor.dtype}")
+    return tensor.contiguous()
+
+
+def flat(tensor: Tensor) -> tuple[int, int]:
+    """A contiguous tensor."""
+    return tensor.data_ptr(), tensor.numel()
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """One example a row, copied only if a row has gaps or rows overlap."""
+    rows = tensor.flatten(1)
+    pitch, step = rows.stride()
+    return rows if step == 1 and pitch >= rows.shape[1] else rows.contiguous()
+
+
+def matrix(rows: Tensor) -> tuple[int, int, int, int]:
+    """A tensor from `as_rows`."""
+    return rows.data_ptr(), rows.shape[0], rows.shape[1], rows.stride(0)

@@ -1,0 +1,66 @@
+"""What surrounds the layers of a model that came from a file."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from ._likelihood import GaussianLikelihood
+
+Likelihood = Literal["categorical", "bernoulli"] | GaussianLikelihood
+
+
+class Ends(nn.Module):
+    """Preprocesses raw examples, and brings a regression's outputs to the targets' units."""
+
+    # The file's own, if the model came from one.
+    preprocessing: dict[str, Any] | None = None
+    # A Gaussian one is in the targets' units. It is not a submodule, so optimise it by itself.
+    likelihood: Likelihood = "categorical"
+    # One input's channels, height and width, if the model starts with a convolution.
+    input_shape: tuple[int, ...] | None = None
+
+    def set_ends(self, metadata: dict[str, Any]) -> None:
+        self.preprocessing = metadata["preprocessing"]
+        for name, values in self._affine().items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
+        given = metadata["likelihood"]
+        likelihood = given["type"]
+        if likelihood == "gaussian":
+            likelihood = GaussianLikelihood(len(given["log_variance"]), learned=given["learned"])
+            likelihood.log_variance.data = torch.tensor(given["log_variance"]) + self._log_unit()
+        self.__dict__["likelihood"] = likelihood
+
+    def ends(self, likelihood: Likelihood | None = None) -> dict[str, Any]:
+        """The metadata for a file."""
+        own = likelihood or self.likelihood
+        entry: dict[str, Any] = {"type": own}
+        if isinstance(own, GaussianLikelihood):
+            values = (own.log_variance - self._log_unit()).tolist()
+            entry = {"type": "gaussian", "log_variance": values, "learned": own.log_variance.requires_grad}
+        return {"preprocessing": self.preprocessing, "likelihood": entry}
+
+    def _affine(self) -> dict[str, Any]:
+        if self.preprocessing is None:
+            return {}
+        return {name: self.preprocessing[name] for name in ("offset", "scale")} | self.preprocessing.get("targets", {})
+
+    def _log_unit(self) -> float:
+        return 2 * math.log(self._affine().get("deviation", 1.0))
+
+    def _before(self, x: Tensor) -> Tensor:
+        if self.preprocessing is not None:
+            x = (x.flatten(1) - self.offset) * self.scale if x.dim() > 1 else (x - self.offset) * self.scale
+        return x if self.input_shape is None else x.reshape(len(x), *self.input_shape)
+
+    def _after(self, y: Tensor) -> Tensor:
+        scaled = self.preprocessing is not None and "targets" in self.preprocessing
+        return y * self.deviation + self.mean if scaled else y
+
+
+class Network(Ends, nn.Sequential):
+    """A loaded model: a `torch.nn.Sequential` that takes raw examples, as the command line does."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._after(super().forward(self._before(input)))

@@ -1,0 +1,167 @@
+"""Pruned models, on the sparse kernels."""
+
+import copy
+import json
+import math
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparse_vd import _native
+
+from ._chain import Chain, Unsupported
+from ._memory import as_rows, flat, matrix, place_of
+from ._models import layers_of, replace_modules
+from ._network import Ends, Network
+
+
+class Pruned(Ends):
+    """A chain of layers without its pruned weights and dead units. It has no gradients.
+
+    It runs on whichever device its input is on. One that starts with a convolution takes the
+    image size of its first input for good.
+    """
+
+    def __init__(self, chain: Chain | None, ends: dict[str, Any]) -> None:
+        super().__init__()
+        self._chain, self._ends = chain, ends
+        self._flattens = chain is None or chain.flattens
+        self._gives_images = chain is not None and chain.gives_images
+        self._native: Any = None
+        self._packed: dict[torch.device, Tensor] = {}
+        # What the shortest way through `forward` needs, if it applies.
+        self._plain: Any = None
+        self.set_ends(ends)
+        self.eval()
+        if chain is not None and not chain.takes_images:
+            self.native()
+
+    @classmethod
+    def of_file(cls, native: _native.Pruned) -> "Pruned":
+        pruned = cls(None, json.loads(native.ends()))
+        pruned._adopt(native)
+        return pruned
+
+    def native(self, input_shape: Sequence[int] | None = None) -> Any:
+        if self._chain is not None:
+            self.input_shape = tuple(input_shape) if input_shape and self._chain.takes_images else None
+            self._adopt(_native.Pruned.of(*self._chain.describe(input_shape, **self._ends)))
+        return self._native
+
+    def _adopt(self, native: _native.Pruned) -> None:
+        self._chain, self._native = None, native
+        self._features, output = native.shapes()
+        self._output = output if self._gives_images else [math.prod(output)]
+        packed = torch.frombuffer(native.packed(), dtype=torch.uint8).clone()
+        self._packed = {packed.device: packed}
+        plain = self.preprocessing is None and self.input_shape is None and not native.scratch_bytes(False)
+        self._plain = (native.run, flat(packed), self._features, *self._output) if plain else None
+
+    def compression(self) -> float:
+        """The weights that it had, divided by those that are left."""
+        before, left = map(sum, zip(*self.native().weights(), strict=True))
+        return before / left if left else math.inf
+
+    def export_onnx(self, path: str | PathLike[str]) -> None:
+        """Writes it as ONNX, whose `input` has one flattened example a row."""
+        self.native().export_onnx(path)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self._outside_the_graph(input)
+        if self._plain and input.dtype is torch.float32 and input.is_cpu and not input.requires_grad:
+            run, packed, features, outputs = self._plain
+            shape = input.shape
+            if len(shape) == 2 and shape[1] == features and input.is_contiguous():
+                y = input.new_empty(shape[0], outputs)
+                x = (input.data_ptr(), shape[0], features, features)
+                run((-1, torch.get_num_threads(), 0), packed, None, x, y.data_ptr())
+                return y
+        return self._run(input)
+
+    @torch.compiler.disable
+    def _outside_the_graph(self, input: Tensor) -> Tensor:
+        return self._run(input)
+
+    def _run(self, input: Tensor) -> Tensor:
+        if input.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError("a pruned model has no gradients; run it under torch.no_grad()")
+        if input.dtype == torch.float64:
+            raise TypeError("sparse_vd has no float64 kernels; use float32")
+        native, (x, leading) = self.native(input.shape[-3:]), self._examples(input)
+        x = as_rows(self._before(x.float()))
+        y = x.new_empty((len(x), *self._output))
+        with place_of(x) as place:
+            if x.device not in self._packed:
+                self._packed[x.device] = self._packed[torch.device("cpu")].to(x.device)
+            scratch = x.new_empty(len(x) * native.scratch_bytes(x.is_cuda), dtype=torch.uint8)
+            native.run(place, flat(self._packed[x.device]), flat(scratch), matrix(x), y.data_ptr())
+        y = self._after(y).view(*leading, *self._output)
+        return y.to(input.dtype) if input.is_floating_point() else y
+
+    def _examples(self, input: Tensor) -> tuple[Tensor, Sequence[int]]:
+        """One example a row, and the dimensions that count examples."""
+        shape = tuple(input.shape)
+        if self.input_shape is not None and shape[-3:] == self.input_shape:
+            leading = shape[:-3]
+        elif self._flattens and len(shape) > 1 and math.prod(shape[1:]) == self._features:
+            leading = shape[:1]
+        elif shape[-1:] == (self._features,):
+            leading = shape[:-1]
+        else:
+            raise ValueError(f"the input is {list(shape)}, but the model takes {list(self.input_shape or [self._features])}")
+        return input.reshape(-1, self._features), leading
+
+    def get_extra_state(self) -> Any:
+        return torch.frombuffer(bytearray(self.native().to_bytes()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Any) -> None:
+        self._adopt(_native.Pruned(bytes(state.tolist()), "the state"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        native = self._native and self._native.to_bytes()
+        return {**self.__dict__, "_native": native, "_packed": {}, "_plain": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._native is not None:
+            self._adopt(_native.Pruned(self._native, "the state"))
+
+
+def _fused(module: nn.Module, input_shape: Sequence[int] | None) -> Pruned | None:
+    """The module as one pruned chain, if it is one."""
+    if not layers_of(module):
+        return None
+    ends = module if isinstance(module, Network) else Ends()
+    parts = list(module) if isinstance(module, Network) else [module]
+    try:
+        chain = Chain(parts)
+    except Unsupported:
+        return None
+    # A mean has no use for dropout.
+    chain.entries = [{"type": "flatten"} if "rate" in own else own for own in chain.entries]
+    if not chain.fits_a_file():
+        return None
+    pruned = Pruned(chain, ends.ends())
+    pruned._flattens |= isinstance(module, Network)
+    if input_shape or ends.input_shape:
+        pruned.native(input_shape or ends.input_shape)
+    return pruned
+
+
+def prune(model: nn.Module, *, threshold: float | None = None, input_shape: Sequence[int] | None = None) -> Any:
+    """A copy of the model for inference, whose sparse_vd layers run on the sparse kernels.
+
+    A `torch.nn.Sequential` that `save` could write becomes one `Pruned`, without its dead units. In
+    any other model, each such chain or lone layer does. `threshold` replaces the layers' own.
+    """
+    if not layers_of(model):
+        raise ValueError("the model has no sparse_vd layer to prune")
+    own = copy.deepcopy(model).requires_grad_(False).eval()
+    if threshold is not None:
+        for layer in layers_of(own):
+            layer.threshold = threshold
+    return replace_modules(own, lambda module: _fused(module, input_shape if module is own else None))

@@ -1,0 +1,329 @@
+//! Pruned layers, a few examples at a time.
+//!
+//! Each value of a layer's input is held for all of those examples side by side. A weight then
+//! meets whole vectors, and in a convolution a whole row of positions, at the cost of one index.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{dispatch, f32x4, f32x8};
+
+use super::Cpu;
+use super::lanes::{LANES, Lanes, Register, load, prefetch, store, transpose};
+use super::math::activate;
+use super::scratch::{IMAGES, PATCHES, Scratch};
+use super::tiling::COPY_WORK;
+use crate::ops::{Convolution, Pooling, SparseForward, SparseLayer};
+use crate::{Activation, Result, View, ViewMut};
+
+/// The most examples side by side.
+const SIDE_BY_SIDE: usize = 32;
+/// Fewer go if a layer's values would then pass this many, and leave the L2 cache.
+const CACHED: usize = 1 << 16;
+/// Vectors read and write past the ends of their spans by less than this.
+const SLACK: usize = 2 * SIDE_BY_SIDE;
+
+fn padded(of: &Convolution) -> [usize; 2] {
+    [0, 1].map(|axis| of.input[axis + 1] + 2 * of.window.padding[axis])
+}
+
+impl Cpu {
+    pub(super) fn run_sparse_forward(&self, op: SparseForward<'_>) -> Result<()> {
+        let SparseForward { x, inputs, layers, y, .. } = op;
+        let (mut widest, mut work) = (y.shape()[1], COPY_WORK * x.shape()[1]);
+        for SparseLayer { convolution: of, values, .. } in layers {
+            let positions = of.positions();
+            widest = widest
+                .max(of.input[0] * padded(of).iter().product::<usize>())
+                .max(of.out_channels * positions);
+            work = work.saturating_add(values.shape()[1] * positions);
+        }
+        let most = if widest > 16 * CACHED {
+            1
+        } else {
+            1 << (CACHED / widest.max(1)).clamp(8, SIDE_BY_SIDE).ilog2()
+        };
+        let inputs = inputs.map(|inputs| inputs.row(0));
+        let run = |x: View<'_>, y: ViewMut<'_>| dispatch!(self.level, simd => run(simd, x, inputs, layers, widest, y));
+        if y.shape()[0] <= most {
+            return run(x, y);
+        }
+        self.pool.run(
+            self.pool.threads_for(work.saturating_mul(y.shape()[0])),
+            y.tiles([most, usize::MAX]),
+            |y| run(x.rows(y.rows), y.out),
+        )
+    }
+}
+
+#[inline(always)]
+fn run<S: Simd>(
+    simd: S,
+    x: View<'_>,
+    inputs: Option<&[u32]>,
+    layers: &[SparseLayer<'_>],
+    widest: usize,
+    mut y: ViewMut<'_>,
+) -> Result<()> {
+    let [rows, outputs] = y.shape();
+    if rows == 0 {
+        return Ok(());
+    }
+    if layers.is_empty() {
+        (0..rows).for_each(|i| pick(x.row(i), inputs, y.row(i)));
+        return Ok(());
+    }
+    let (side, mut scratch) =
+        (if rows == 1 { 1 } else { rows.next_power_of_two().max(4) }, Scratch::take(&IMAGES));
+    let len = (widest * side).next_multiple_of(LANES) + SLACK;
+    let (mut values, mut spare) = scratch.values(2 * len)?.split_at_mut(len);
+    if side == 1 {
+        pick(x.row(0), inputs, values)
+    } else {
+        spread_out(simd, x, inputs, side, values)
+    }
+    for layer in layers {
+        let of = &layer.convolution;
+        if of.window.padding != [0; 2] {
+            pad(of, side, values, spare);
+            (values, spare) = (spare, values);
+        }
+        convolve(simd, layer, side, values, spare)?;
+        (values, spare) = (spare, values);
+        // Both activations rise, so they can wait until there are fewer values.
+        if let Some(pooling) = layer.pooling() {
+            pool(simd, pooling, side, values, spare);
+            (values, spare) = (spare, values);
+        }
+        if layer.activation != Activation::Identity {
+            for at in (0..layer.output().iter().product::<usize>() * side).step_by(LANES) {
+                store(activate(layer.activation, load(simd, values, at)), values, at);
+            }
+        }
+    }
+    if side == 1 {
+        y.row(0).copy_from_slice(&values[..outputs]);
+    } else {
+        transpose::<S, false>(simd, View::with_pitch(values, [outputs, rows], side), y);
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn pick(row: &[f32], inputs: Option<&[u32]>, out: &mut [f32]) {
+    let Some((inputs, last)) = inputs.zip(row.len().checked_sub(1)) else {
+        return out[..row.len()].copy_from_slice(row);
+    };
+    out.iter_mut().zip(inputs).for_each(|(out, &input)| *out = row[last.min(input as usize)]);
+}
+
+/// Writes the picked columns of `x` as rows of `side` values. Missing examples repeat the last.
+#[inline(always)]
+fn spread_out<S: Simd>(simd: S, x: View<'_>, inputs: Option<&[u32]>, side: usize, out: &mut [f32]) {
+    let ([rows, cols], pitch) = (x.shape(), x.layout().pitch);
+    let (count, column) = (inputs.map_or(cols, <[_]>::len), |j: usize| {
+        inputs.map_or(j, |all| (all[j] as usize).min(cols - 1))
+    });
+    assert!(out.len() >= (count + 1) * side && side.is_multiple_of(4));
+    if cols < 4 {
+        return (0..count * side)
+            .for_each(|at| out[at] = x.row((at % side).min(rows - 1))[column(at / side)]);
+    }
+    // Four examples at a time are read from start to end, which the prefetcher follows.
+    for first in (0..side).step_by(4) {
+        let (sources, mut next) =
+            ([0, 1, 2, 3].map(|i| x.row::<f32>((first + i).min(rows - 1)).as_ptr()), 0);
+        while next < count {
+            // The row that each of four columns goes to. One past the last takes those unwanted.
+            let (start, mut places) = (column(next).min(cols - 4), [count; 4]);
+            for (offset, place) in places.iter_mut().enumerate() {
+                if next < count && column(next) == start + offset {
+                    (*place, next) = (next, next + 1);
+                }
+            }
+            let mut block = [f32x4::splat(simd, 0.0); 4];
+            for (row, source) in block.iter_mut().zip(sources) {
+                prefetch(source.wrapping_add(start + 4 * pitch));
+                // SAFETY: `start + 4` is at most the row's length.
+                *row =
+                    f32x4::load_array(simd, unsafe { source.add(start).cast::<[f32; 4]>().read() });
+            }
+            let (ac, bd) = (block[0].interleave(block[2]), block[1].interleave(block[3]));
+            let (low, high) = (ac.0.interleave(bd.0), ac.1.interleave(bd.1));
+            for (column, place) in [low.0, low.1, high.0, high.1].into_iter().zip(places) {
+                // SAFETY: `place` is at most `count`, and `first + 4` at most `side`.
+                unsafe {
+                    out.as_mut_ptr()
+                        .add(place * side + first)
+                        .cast::<[f32; 4]>()
+                        .write(column.to_array())
+                };
+            }
+        }
+    }
+}
+
+fn pad(of: &Convolution, side: usize, images: &[f32], out: &mut [f32]) {
+    let ([channels, height, width], [down, across], [top, left]) =
+        (of.input, padded(of), of.window.padding);
+    out[..channels * down * across * side].fill(0.0);
+    for (row, values) in images.chunks_exact(width * side).take(channels * height).enumerate() {
+        out[((row / height * down + top + row % height) * across + left) * side..][..values.len()]
+            .copy_from_slice(values);
+    }
+}
+
+#[inline(always)]
+fn pool<S: Simd>(simd: S, pooling: Pooling, side: usize, images: &[f32], out: &mut [f32]) {
+    let ([channels, down, across], plane) =
+        (pooling.output(), pooling.input[1] * pooling.input[2] * side);
+    out[..channels * down * across * side].fill(f32::NEG_INFINITY);
+    for position in 0..down * across {
+        for pixel in pooling.covered([position / across, position % across]) {
+            for channel in 0..channels {
+                let from = &images[channel * plane + pixel * side..][..side];
+                let best = &mut out[(channel * down * across + position) * side..][..side];
+                if side == 1 && (from[0] > best[0] || from[0].is_nan()) {
+                    best[0] = from[0];
+                }
+                for (from, best) in from.chunks_exact(4).zip(best.chunks_exact_mut(4)) {
+                    let (next, before) =
+                        (f32x4::from_slice(simd, from), f32x4::from_slice(simd, best));
+                    (next.simd_gt(before) | !next.simd_eq(next))
+                        .select(next, before)
+                        .store_slice(best);
+                }
+            }
+        }
+    }
+}
+
+/// One output's weights. An index counts pixels of the padded images, and is held to `last`.
+#[derive(Clone, Copy)]
+struct Row<'a> {
+    indices: &'a [u32],
+    values: &'a [f32],
+    last: u32,
+    bias: f32,
+    side: usize,
+}
+
+#[inline(always)]
+fn convolve<S: Simd>(
+    simd: S,
+    layer: &SparseLayer<'_>,
+    side: usize,
+    images: &[f32],
+    out: &mut [f32],
+) -> Result<()> {
+    let (of, offsets, bias) =
+        (&layer.convolution, layer.offsets.row::<u32>(0), layer.bias.row::<f32>(0));
+    let (columns, values, last) =
+        (layer.columns.row::<u32>(0), layer.values.row::<f32>(0), of.weights()[1] as u32 - 1);
+    let row = |n: usize| {
+        let end = values.len().min(offsets[n + 1] as usize);
+        let own = end.min(offsets[n] as usize)..end;
+        Row { indices: &columns[own.clone()], values: &values[own], last, bias: bias[n], side }
+    };
+    if *of == Convolution::linear(of.input[0], of.out_channels) {
+        for n in 0..of.out_channels {
+            row(n).span(simd, images, &mut out[n * side..], side);
+        }
+        return Ok(());
+    }
+    let (window, [height, width], [_, down, across], [outputs, inputs]) =
+        (of.window, padded(of), of.output(), of.group());
+    let mut scratch = Scratch::take(&PATCHES);
+    let pixels: &mut [u32] = bytemuck::cast_slice_mut(scratch.values(values.len())?);
+    let pixel = |column: u32| {
+        let (channel, tap, taps_across) = (
+            column / window.taps() as u32,
+            column % window.taps() as u32,
+            window.kernel_size[1] as u32,
+        );
+        (channel * height as u32 + tap / taps_across * window.dilation[0] as u32) * width as u32
+            + tap % taps_across * window.dilation[1] as u32
+    };
+    // With a stride of one, a row of positions is one span.
+    let (spans, len) = if window.stride[1] == 1 { (1, across * side) } else { (across, side) };
+    for n in 0..of.out_channels {
+        let own = row(n);
+        pixels
+            .iter_mut()
+            .zip(own.indices)
+            .for_each(|(out, &column)| *out = pixel(column.min(last)));
+        let own = Row { indices: &pixels[..own.values.len()], last: pixel(last), ..own };
+        for y in 0..down {
+            for x in 0..spans {
+                let corner = (n / outputs * inputs * height + y * window.stride[0]) * width
+                    + x * window.stride[1];
+                own.span(
+                    simd,
+                    &images[corner * side..],
+                    &mut out[((n * down + y) * across + x) * side..],
+                    len,
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Row<'_> {
+    /// Writes `len` sums, and some nonsense after them that the next span replaces.
+    #[inline(always)]
+    fn span<S: Simd>(self, simd: S, images: &[f32], out: &mut [f32], len: usize) {
+        let mut at = 0;
+        while at < len {
+            let (images, out) = (&images[at..], &mut out[at..]);
+            at += match len - at {
+                ..=4 => self.sum::<S, f32x4<S>, 1, 4>(simd, images, out),
+                5..=8 => self.sum::<S, f32x8<S>, 1, 4>(simd, images, out),
+                9..=16 => self.sum::<S, Lanes<S>, 1, 4>(simd, images, out),
+                17..=48 => self.sum::<S, Lanes<S>, 2, 2>(simd, images, out),
+                _ => self.sum::<S, Lanes<S>, 4, 1>(simd, images, out),
+            };
+        }
+    }
+
+    /// Sums `N` vectors, in `APART` sets so that the additions overlap, and returns their length.
+    #[inline(always)]
+    fn sum<S: Simd, V: Register<S>, const N: usize, const APART: usize>(
+        self,
+        simd: S,
+        images: &[f32],
+        out: &mut [f32],
+    ) -> usize {
+        assert!(self.last as usize * self.side + N * V::LEN <= images.len());
+        let mut sets = [[V::splat(simd, 0.0); N]; APART];
+        sets[0] = [V::splat(simd, self.bias); N];
+        let pixels = |index: u32| {
+            let start = index.min(self.last) as usize * self.side;
+            // SAFETY: the assertion above covers every index up to the last.
+            unsafe { images.get_unchecked(start..start + N * V::LEN) }
+        };
+        let ((indices, more_indices), (values, more_values)) =
+            (self.indices.as_chunks::<APART>(), self.values.as_chunks::<APART>());
+        for (indices, values) in indices.iter().zip(values) {
+            for set in 0..APART {
+                add_scaled(simd, &mut sets[set], pixels(indices[set]), values[set]);
+            }
+        }
+        for (&index, &value) in more_indices.iter().zip(more_values) {
+            add_scaled(simd, &mut sets[0], pixels(index), value);
+        }
+        for (j, out) in out[..N * V::LEN].chunks_exact_mut(V::LEN).enumerate() {
+            let mut total = sets[0][j];
+            for set in &sets[1..] {
+                total += set[j];
+            }
+            total.store_slice(out);
+        }
+        N * V::LEN
+    }
+}
+
+#[inline(always)]
+fn add_scaled<S: Simd, V: Register<S>>(simd: S, sums: &mut [V], values: &[f32], factor: f32) {
+    for (sum, values) in sums.iter_mut().zip(values.chunks_exact(V::LEN)) {
+        *sum = V::from_slice(simd, values).mul_add(V::splat(simd, factor), *sum);
+    }
+}
