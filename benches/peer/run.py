@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import importlib.util
 import json
 import math
 import os
@@ -23,6 +24,7 @@ from torch_model import noise_shapes
 from torch_steps import COMPILED, COMPILED_LAST, EAGER, EAGER_LAST, ONEDNN, WHOLE, WHOLE_LAST, WHOLE_ONEDNN, Problem, Stepper, Variant
 
 LENET = (784, 300, 100, 10)
+PYTHON = "ours from Python"
 ROUND_SECONDS = 0.15
 ADAM = {"type": "adam", "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
 # Norm-wise, on the change that two Adam steps make. Adam divides by each gradient's size, so a
@@ -162,6 +164,12 @@ def measure(case: Case, ours: Ours) -> dict[str, Any]:
         alone = Ours(argparse.Namespace(**vars(options) | {"threads": 1}))
         alone.setup(case)
         timers["ours on one thread"] = lambda steps: float(alone.ask(time=steps))
+    if importlib.util.find_spec("sparse_vd"):
+        import binding
+
+        for name, kl_in_loss in (PYTHON, False), ("the same, KL in the loss", True):
+            problem = problem_of(case, record, options.precision, setup)
+            timers[name] = timer(binding.stepper(problem, kl_in_loss), gpu)
     differences = {}
     torch.compiler.reset()
     for variant in variants_of(case, gpu):
@@ -190,6 +198,9 @@ def interleave(timers: dict[str, Callable[[int], float]], count: int) -> dict[st
         "ratio": {
             name: statistics.median(row[name] / row["ours"] for row in rounds) for name in timers
         },
+        "ratio_to_python": {
+            name: statistics.median(row[name] / row[PYTHON] for row in rounds) for name in timers if PYTHON in timers
+        },
     }
 
 
@@ -208,7 +219,9 @@ def measure_forward(size: int, ours: Ours) -> dict[str, Any]:
 
 def print_times(result: dict[str, Any]) -> None:
     for name, milliseconds in result["step_ms"].items():
-        print(f"  {name:<28}{milliseconds:10.3f} ms{result['ratio'][name]:8.2f}x", flush=True)
+        line = f"  {name:<28}{milliseconds:10.3f} ms{result['ratio'][name]:8.2f}x"
+        python = result["ratio_to_python"].get(name)
+        print(line + (f"{python:8.2f}x Python's" if python else ""), flush=True)
 
 
 def keep_freed_memory() -> None:
