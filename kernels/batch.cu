@@ -3,6 +3,7 @@
 // Blocks have 256 threads. The losses give each row to one warp, and write its loss and error to
 // that row of `scores`, so nothing is summed across warps.
 
+#include "activation.cuh"
 #include "philox.cuh"
 
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
@@ -23,6 +24,18 @@ KERNEL sample_weights(const SampleWeightsParams p) {
         draw(Octet::read(p.s, row, col), normals(p.noise, p.noise.row_offset + row, 0, col));
     (mean + sample.noise).write(p.out, row, col);
     sample.r.write(p.weight_r, row, col);
+  });
+}
+
+KERNEL sample_outputs(const SampleOutputsParams p) {
+  for_each_octet(p.y, [&](uint32_t row, uint32_t col) {
+    Octet y = Octet::read(p.mean, row % p.mean.rows, col);
+    if (present(p.variance)) {
+      const Octet variance = Octet::read(p.variance, row % p.mean.rows, col);
+      y = y + draw(variance, normals(p.noise, p.noise.row_offset + row, 0, col)).noise;
+    }
+    activate(p.activation, y);
+    y.write(p.y, row, col);
   });
 }
 

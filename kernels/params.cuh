@@ -179,6 +179,13 @@ struct SampleWeightsParams {
   Noise noise;
 };
 
+struct SampleOutputsParams {
+  Matrix mean, variance, y;
+  Noise noise;
+  Activation activation;
+  uint32_t padding;
+};
+
 struct GatherParams {
   Matrix source, indices, offset, scale, out;
 };

@@ -17,6 +17,8 @@
 //! - [`Trainer`] runs a whole fit.
 //! - [`Sequential`], [`Layer`], [`Tape`] and [`Optimizer`] are the parts of a loop of your own.
 //! - [`ops`] holds the kernels' calls, on borrowed [`View`]s.
+//!
+//! [`sparse`] makes a trained model small and fast, and [`uncertainty`] predicts with any model.
 
 pub mod bench;
 pub mod conformance;
@@ -30,10 +32,13 @@ pub mod nn;
 mod noise;
 pub mod ops;
 pub mod optim;
+#[cfg(feature = "plot")]
+pub mod plot;
 pub mod reference;
 pub mod sparse;
 pub mod tensor;
 pub mod train;
+pub mod uncertainty;
 
 pub use cpu::{CpuOptions, SimdLevel};
 pub use cuda::{BorrowedStream, CudaKernels, CudaOptions, GpuPath, kernel_hash, kernel_ptx};

@@ -37,6 +37,8 @@ pub enum Purpose {
     Mask = 7,
     /// The noise in a sample of a layer's bias.
     Bias = 8,
+    /// The samples of a prediction, or of a posterior.
+    Prediction = 9,
 }
 
 impl Purpose {

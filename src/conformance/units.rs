@@ -3,11 +3,13 @@
 use super::passes::{Pass, normals};
 use super::rig::{Rig, Slot, Tolerance};
 use super::{Failure, NOISE};
-use crate::ops::{Convert, Dropout, DropoutBackward, Mask, MaxPool, MaxPoolBackward, Pooling, Sum};
+use crate::ops::{
+    Convert, Dropout, DropoutBackward, Mask, MaxPool, MaxPoolBackward, Pooling, SampleOutputs, Sum,
+};
 use crate::{Activation, DType, Result};
 
-pub(super) const ALL: [(&str, Pass); 3] =
-    [("dropout", dropout), ("sum", sum), ("convert", convert)];
+pub(super) const ALL: [(&str, Pass); 4] =
+    [("dropout", dropout), ("sample_outputs", sample_outputs), ("sum", sum), ("convert", convert)];
 
 fn integers(rig: &mut Rig, shape: [usize; 2]) -> Result<Slot> {
     let values = rig.integers(shape, -3..4);
@@ -51,6 +53,26 @@ fn dropout(rig: &mut Rig, shape @ [_, cols]: [usize; 2]) -> Result<(), Failure> 
         if learned {
             rig.collect("shares", &shares, tolerance)?;
         }
+    }
+    Ok(())
+}
+
+fn sample_outputs(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(), Failure> {
+    let moments = [rows / some_divisor(rows), cols];
+    let (mean, variance) = (normals(rig, moments)?, rig.integers(moments, 0..4));
+    let variance = rig.place(DType::F32, &variance)?;
+    for (activation, variance) in
+        [(Activation::Relu, Some(variance.view())), (Activation::Tanh, None)]
+    {
+        let mut y = rig.blank(DType::F32, shape)?;
+        rig.device.sample_outputs(SampleOutputs {
+            mean: mean.view(),
+            variance,
+            noise: NOISE,
+            activation,
+            y: y.view_mut(),
+        })?;
+        rig.collect("y", &y, Tolerance::Each { relative: 1e-5, floor: 10.0 })?;
     }
     Ok(())
 }

@@ -104,6 +104,7 @@ impl Backend for Cpu {
         update(Update) by run_update;
         update_posterior(UpdatePosterior) by run_update_posterior;
         sample_weights(SampleWeights) by run_sample_weights;
+        sample_outputs(SampleOutputs) by run_sample_outputs;
         fill_noise(FillNoise) by run_fill_noise;
         dropout(Dropout) by run_dropout;
         dropout_backward(DropoutBackward) by run_dropout_backward;

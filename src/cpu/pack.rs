@@ -39,7 +39,9 @@ impl Source<'_> {
     /// Its depth and columns.
     pub(super) fn shape(&self) -> [usize; 2] {
         match self {
-            Self::Matrix(Right { matrix, transposed: true, .. }) => [matrix.shape()[1], matrix.shape()[0]],
+            Self::Matrix(Right { matrix, transposed: true, .. }) => {
+                [matrix.shape()[1], matrix.shape()[0]]
+            }
             Self::Matrix(right) => right.matrix.shape(),
             Self::Taps(taps) => [taps.rows.len(), taps.cols.len()],
         }
@@ -47,16 +49,24 @@ impl Source<'_> {
 
     /// Writes these depths as panels of `WIDTH` columns, one after another. `panels` has eight values to spare.
     #[inline(never)]
-    pub(super) fn pack<S: Simd, const WIDTH: usize>(self, simd: S, depths: Range<usize>, panels: &mut [f32]) {
-        simd.vectorize(#[inline(always)] || match self {
-            Self::Matrix(right) => match (right.transposed, right.squared) {
-                (true, true) => right.pack_columns::<S, WIDTH, true>(simd, depths, panels),
-                (true, false) => right.pack_columns::<S, WIDTH, false>(simd, depths, panels),
-                (false, true) => right.pack_rows::<S, WIDTH, true>(simd, depths, panels),
-                (false, false) => right.pack_rows::<S, WIDTH, false>(simd, depths, panels),
+    pub(super) fn pack<S: Simd, const WIDTH: usize>(
+        self,
+        simd: S,
+        depths: Range<usize>,
+        panels: &mut [f32],
+    ) {
+        simd.vectorize(
+            #[inline(always)]
+            || match self {
+                Self::Matrix(right) => match (right.transposed, right.squared) {
+                    (true, true) => right.pack_columns::<S, WIDTH, true>(simd, depths, panels),
+                    (true, false) => right.pack_columns::<S, WIDTH, false>(simd, depths, panels),
+                    (false, true) => right.pack_rows::<S, WIDTH, true>(simd, depths, panels),
+                    (false, false) => right.pack_rows::<S, WIDTH, false>(simd, depths, panels),
+                },
+                Self::Taps(taps) => taps.pack::<S, WIDTH>(simd, depths, panels),
             },
-            Self::Taps(taps) => taps.pack::<S, WIDTH>(simd, depths, panels),
-        });
+        );
     }
 }
 
@@ -64,8 +74,15 @@ impl Taps<'_> {
     #[inline(always)]
     fn pack<S: Simd, const WIDTH: usize>(self, simd: S, depths: Range<usize>, panels: &mut [f32]) {
         let rows = &self.rows[depths];
-        let furthest = rows.iter().max().zip(self.cols.iter().max()).map_or(0, |(&row, &col)| row as usize + col as usize);
-        assert!(furthest + 8 <= self.images.len() && rows.len() * self.cols.len().next_multiple_of(WIDTH) + 8 <= panels.len());
+        let furthest = rows
+            .iter()
+            .max()
+            .zip(self.cols.iter().max())
+            .map_or(0, |(&row, &col)| row as usize + col as usize);
+        assert!(
+            furthest + 8 <= self.images.len()
+                && rows.len() * self.cols.len().next_multiple_of(WIDTH) + 8 <= panels.len()
+        );
         for (index, cols) in self.cols.chunks(WIDTH).enumerate() {
             let panel = &mut panels[index * rows.len() * WIDTH..];
             if cols.len() < WIDTH {
@@ -80,13 +97,22 @@ impl Taps<'_> {
                 }
             }
             let (images, panel) = (self.images.as_ptr(), panel.as_mut_ptr());
-            let copy = std::convert::identity(#[inline(always)] |k: usize, row: u32, [from, to]: [usize; 2]| {
-                // SAFETY: the assertion above covers eight values from any pixel, and any place.
-                unsafe {
-                    let values = f32x8::load_array(simd, images.add(row as usize + from).cast::<[f32; 8]>().read());
-                    panel.add(k * WIDTH + to).cast::<[f32; 8]>().write(if self.squared { values * values } else { values }.to_array());
-                }
-            });
+            let copy = std::convert::identity(
+                #[inline(always)]
+                |k: usize, row: u32, [from, to]: [usize; 2]| {
+                    // SAFETY: the assertion above covers eight values from any pixel, and any place.
+                    unsafe {
+                        let values = f32x8::load_array(
+                            simd,
+                            images.add(row as usize + from).cast::<[f32; 8]>().read(),
+                        );
+                        panel
+                            .add(k * WIDTH + to)
+                            .cast::<[f32; 8]>()
+                            .write(if self.squared { values * values } else { values }.to_array());
+                    }
+                },
+            );
             for (k, &row) in rows.iter().enumerate() {
                 // The usual case needs no inner loop.
                 if let [first, second] = moves[..count] {
@@ -108,7 +134,11 @@ impl Right<'_> {
         depths: Range<usize>,
         panels: &mut [f32],
     ) {
-        for (index, panel) in panels.chunks_exact_mut(depths.len() * WIDTH).take(self.matrix.shape()[0].div_ceil(WIDTH)).enumerate() {
+        for (index, panel) in panels
+            .chunks_exact_mut(depths.len() * WIDTH)
+            .take(self.matrix.shape()[0].div_ceil(WIDTH))
+            .enumerate()
+        {
             let from = self.matrix.block(index * WIDTH..(index + 1) * WIDTH, depths.clone());
             let [cols, depth] = from.shape();
             if cols < WIDTH {

@@ -1,4 +1,4 @@
-//! Dropout, sums and copies.
+//! Dropout, samples of outputs, sums and copies.
 
 use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
@@ -6,10 +6,10 @@ use fearless_simd::prelude::*;
 use super::Cpu;
 use super::families::{gate, hold};
 use super::lanes::{Lanes, for_lanes, keep, load, store};
-use super::math::{activate_backward, exp_scaled, zero_where};
+use super::math::{activate, activate_backward, exp_scaled, zero_where};
 use super::noise::{TILE, fill_tile};
 use super::tiling::{COPY_WORK, NOISE_WORK};
-use crate::ops::{Convert, Dropout, DropoutBackward, Mask, Sum};
+use crate::ops::{Convert, Dropout, DropoutBackward, Mask, SampleOutputs, Sum, VARIANCE_FLOOR};
 use crate::tensor::Tile;
 use crate::{Activation, Noise, Result, View};
 
@@ -61,6 +61,32 @@ fn drop_out<S: Simd>(
     Ok(())
 }
 
+#[inline(always)]
+fn sample_outputs<S: Simd>(
+    simd: S,
+    (noise, activation): (Noise, Activation),
+    mean: View<'_>,
+    variance: Option<View<'_>>,
+    mut y: Tile<'_>,
+) -> Result<()> {
+    if variance.is_some() {
+        fill_tile::<S, true>(simd, noise, &mut y)?;
+    }
+    for (i, row) in y.rows.clone().enumerate() {
+        let (row, cols) = (row % mean.shape()[0], y.cols.clone());
+        let (mean, variance, y) =
+            (&mean.row(row)[cols.clone()], variance.map(|all| &all.row(row)[cols]), y.out.row(i));
+        for_lanes!(at in mean.len() => {
+            let mut value = load(simd, mean, at);
+            if let Some(variance) = variance {
+                value += (load(simd, variance, at) + VARIANCE_FLOOR).sqrt() * load(simd, y, at);
+            }
+            store(activate(activation, value), y, at);
+        });
+    }
+    Ok(())
+}
+
 /// Adds each run of a row's terms to its sum.
 #[inline(always)]
 fn add_runs<S: Simd>(simd: S, values: &[f32], factors: Option<&[f32]>, sums: &mut [f64]) {
@@ -104,6 +130,12 @@ impl Cpu {
         let tiles = op.dx.tiles(TILE).map(|dx| (dx, shares.as_mut().and_then(Iterator::next)));
         self.pool.run(threads, tiles, |tiles| {
             dispatch!(self.level, simd => drop_out(simd, (op.mask, op.noise, op.input_activation), [op.g, op.x], tiles))
+        })
+    }
+
+    pub(super) fn run_sample_outputs(&self, op: SampleOutputs<'_>) -> Result<()> {
+        self.pool.run(self.row_tiling(op.y.shape(), NOISE_WORK).0, op.y.tiles(TILE), |tile| {
+            dispatch!(self.level, simd => sample_outputs(simd, (op.noise, op.activation), op.mean, op.variance, tile))
         })
     }
 

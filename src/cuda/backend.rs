@@ -5,14 +5,15 @@ use super::memory::DeviceBuffer;
 use super::modules::Module;
 use super::params::{
     Axis, BackwardWeightParams, DropoutParams, GatherParams, KlParams, Matrix, NoiseParams,
-    PoolParams, PosteriorParams, SampleWeightsParams, ScoreParams, SumParams, UpdateParams,
-    UpdatePosteriorParams,
+    PoolParams, PosteriorParams, SampleOutputsParams, SampleWeightsParams, ScoreParams, SumParams,
+    UpdateParams, UpdatePosteriorParams,
 };
 use super::{Cuda, plan};
 use crate::ops::{
     Backend, BackwardInput, BackwardUpdate, BackwardWeight, Convert, Dropout, DropoutBackward,
     FillNoise, Forward, Gather, Kl, KlBackward, Loss, Mask, MaxPool, MaxPoolBackward, Pooling,
-    Prepare, PrepareBackward, SampleWeights, Score, SparseForward, Sum, Update, UpdatePosterior,
+    Prepare, PrepareBackward, SampleOutputs, SampleWeights, Score, SparseForward, Sum, Update,
+    UpdatePosterior,
 };
 use crate::tensor::{Buffer, Location};
 use crate::{Activation, Precision, Result};
@@ -174,6 +175,19 @@ impl Backend for Cuda {
         let params =
             SampleWeightsParams { w, s, out: op.out.into(), weight_r: op.weight_r.into(), noise };
         self.strided(Module::Batch, "sample_weights", octets(s), params)
+    }
+
+    fn sample_outputs(&self, op: SampleOutputs<'_>, _: Precision) -> Result<()> {
+        let (noise, activation) = (self.noise(op.noise), op.activation as u32);
+        let params = SampleOutputsParams {
+            mean: op.mean.into(),
+            variance: op.variance.into(),
+            y: op.y.into(),
+            noise,
+            activation,
+            padding: 0,
+        };
+        self.strided(Module::Batch, "sample_outputs", octets(params.y), params)
     }
 
     fn fill_noise(&self, op: FillNoise<'_>, _: Precision) -> Result<()> {

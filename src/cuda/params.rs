@@ -87,6 +87,7 @@ params! {
     struct UpdatePosteriorParams { d_theta: Matrix, d_log_sigma2: Matrix, update: PosteriorStep }
     struct NoiseParams { out: Matrix, noise: Noise, distribution: u32, padding: u32 }
     struct SampleWeightsParams { w: Matrix, s: Matrix, out: Matrix, weight_r: Matrix, noise: Noise }
+    struct SampleOutputsParams { mean: Matrix, variance: Matrix, y: Matrix, noise: Noise, activation: u32, padding: u32 }
     struct GatherParams { source: Matrix, indices: Matrix, offset: Matrix, scale: Matrix, out: Matrix }
     struct ScoreParams {
         outputs: Matrix, targets: Matrix, scores: Matrix, gradient: Matrix,

@@ -1,6 +1,9 @@
 //! Data sets in host memory, and the files that they come from.
 
 mod idx;
+mod layout;
+mod numbers;
+mod table;
 
 use std::borrow::Cow;
 
@@ -9,9 +12,11 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::SliceRandom;
 
 pub use idx::{MAX_IDX_BYTES, Split};
+pub use numbers::Decimal;
+pub use table::{MAX_CLASSES, MAX_TABLE_BYTES, Table, TableOptions, Task};
 
 use crate::error::require;
-use crate::nn::{Likelihood, Preprocessing, TargetScaling};
+use crate::nn::{Columns, Likelihood, Preprocessing, TargetScaling};
 use crate::tensor::check_length;
 use crate::{Element, MAX_DIMENSION, Purpose, Result};
 
@@ -31,6 +36,8 @@ pub enum Targets {
     Labels(Vec<u32>),
     /// The same number of finite values for each example, row by row.
     Values(Vec<f32>),
+    /// The examples are only to be predicted.
+    Unknown,
 }
 
 /// Examples and their targets.
@@ -40,6 +47,7 @@ pub struct Dataset {
     targets: Targets,
     shape: [usize; 2],
     image: [usize; 3],
+    columns: Option<Columns>,
 }
 
 impl Dataset {
@@ -78,8 +86,9 @@ impl Dataset {
                 )?;
                 require!(finite(values), "a target is not finite");
             }
+            Targets::Unknown => {}
         }
-        Ok(Self { features, targets, shape, image: [width, 1, 1] })
+        Ok(Self { features, targets, shape, image: [width, 1, 1], columns: None })
     }
 
     /// Says that each example is an image of these channels, height and width.
@@ -108,12 +117,21 @@ impl Dataset {
         self.shape[1]
     }
 
-    /// The outputs that a model needs: the largest label plus one, or the values per example.
+    /// The outputs that a model needs: the classes, or the values per example.
     pub fn outputs(&self) -> usize {
+        if let Some(Columns { classes: Some(classes), .. }) = &self.columns {
+            return classes.len();
+        }
         match &self.targets {
+            Targets::Unknown => 0,
             Targets::Labels(labels) => labels.iter().max().map_or(0, |&label| label as usize + 1),
             Targets::Values(values) => values.len() / self.examples(),
         }
+    }
+
+    /// The names, if it comes from a [`Table`].
+    pub fn columns(&self) -> Option<&Columns> {
+        self.columns.as_ref()
     }
 
     /// The raw features.
@@ -129,7 +147,7 @@ impl Dataset {
     /// The likelihood that suits the targets: categorical, or Gaussian with learned noise.
     pub fn likelihood(&self) -> Likelihood {
         match self.targets {
-            Targets::Labels(_) => Likelihood::Categorical,
+            Targets::Labels(_) | Targets::Unknown => Likelihood::Categorical,
             Targets::Values(_) => Likelihood::learned_noise(self.outputs()),
         }
     }
@@ -162,6 +180,7 @@ impl Dataset {
             offset: means.into_iter().map(|mean| mean as f32).collect(),
             scale: spreads.into_iter().map(|spread| scale(spread).unwrap_or(1.0)).collect(),
             targets: None,
+            columns: self.columns.clone(),
         }
     }
 
@@ -186,10 +205,16 @@ impl Dataset {
         let mut order = vec![0; self.examples()];
         shuffle(&mut order, Purpose::Holdout.key(seed, 0));
         let (held, rest) = order.split_at(count);
-        Ok((self.select(rest), self.select(held)))
+        Ok((self.select(rest)?, self.select(held)?))
     }
 
-    fn select(&self, rows: &[u32]) -> Self {
+    /// These examples, counted from 0, in this order.
+    pub fn select(&self, rows: &[u32]) -> Result<Self> {
+        require!(
+            rows.iter().max().is_some_and(|&last| (last as usize) < self.examples()),
+            "a selection needs rows below {}",
+            self.examples()
+        );
         let features = match &self.features {
             Features::U8(values) => Features::U8(self.rows_of(values, rows)),
             Features::F32(values) => Features::F32(self.rows_of(values, rows)),
@@ -197,8 +222,15 @@ impl Dataset {
         let targets = match &self.targets {
             Targets::Labels(labels) => Targets::Labels(self.rows_of(labels, rows)),
             Targets::Values(values) => Targets::Values(self.rows_of(values, rows)),
+            Targets::Unknown => Targets::Unknown,
         };
-        Self { features, targets, shape: [rows.len(), self.inputs()], image: self.image }
+        Ok(Self {
+            features,
+            targets,
+            shape: [rows.len(), self.inputs()],
+            image: self.image,
+            columns: self.columns.clone(),
+        })
     }
 
     /// The chosen examples' parts of the features or the targets.
@@ -233,6 +265,7 @@ impl Dataset {
         hasher.update(match &self.targets {
             Targets::Labels(labels) => bytemuck::cast_slice(labels),
             Targets::Values(values) => bytemuck::cast_slice(values),
+            Targets::Unknown => &[],
         });
         hasher.finalize()
     }

@@ -49,9 +49,28 @@ pub struct Metadata {
     /// For a pruned model, what it was before.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pruned: Option<Origin>,
+    /// For a posterior around the model, which kind the tensors `posterior.*` hold.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub posterior: Option<PosteriorKind>,
     /// A checkpoint's run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub training: Option<serde_json::Value>,
+}
+
+/// A posterior that is stored beside a model.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+pub enum PosteriorKind {
+    /// A Gaussian over a subnetwork.
+    Laplace {
+        /// Its prior's precision.
+        prior_precision: f64,
+    },
+    /// Samples of all weights.
+    Draws {
+        /// How many.
+        count: usize,
+    },
 }
 
 /// What a pruned model was before.

@@ -113,6 +113,12 @@ impl Layer {
         self.parameters.as_ref().try_map(Tensor::to_vec)
     }
 
+    /// Replaces the parameters, whatever their values.
+    pub(crate) fn write(&mut self, values: &Parameters) -> Result<()> {
+        self.parameters.as_mut().zip(values.as_ref()).try_map(|(own, values)| own.write(values))?;
+        self.prepare(self.mask)
+    }
+
     /// Measures the KL divergence and the sparsity. It waits for the device.
     pub fn summary(&self) -> Result<LayerSummary> {
         let mut workspace = self.device.zeros(DType::F64, Kl::WORKSPACE)?;

@@ -40,6 +40,12 @@ impl Likelihood {
         }
     }
 
+    /// The variances of a Gaussian's noise, in the outputs' units. The others have none.
+    pub(crate) fn variances(&self) -> Vec<f64> {
+        let Self::Gaussian { log_variance, .. } = self else { return Vec::new() };
+        log_variance.iter().map(|&own| f64::from(own).exp()).collect()
+    }
+
     pub(crate) fn check(&self, outputs: usize) -> Result<()> {
         let Self::Gaussian { log_variance, .. } = self else { return Ok(()) };
         require!(

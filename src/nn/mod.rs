@@ -30,7 +30,7 @@ pub use prior::LayerStep;
 pub use sampling::{Draw, Estimator, Sampling};
 pub use sequential::{Sequential, Summary};
 pub(crate) use snapshot::check_chain;
-pub use snapshot::{Preprocessing, Snapshot, TargetScaling};
+pub use snapshot::{Columns, Preprocessing, Snapshot, TargetScaling};
 pub use spec::{Connection, Pruning, Spec};
 pub(crate) use tape::Arrived;
 pub use tape::Tape;

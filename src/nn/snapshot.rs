@@ -17,6 +17,20 @@ pub struct Preprocessing {
     /// For a regression on standardised targets.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub targets: Option<TargetScaling>,
+    /// For a model of a table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub columns: Option<Columns>,
+}
+
+/// The names in a [`Table`](crate::data::Table).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Columns {
+    /// In the model's order.
+    pub features: Vec<String>,
+    /// The column to predict.
+    pub target: String,
+    /// Each class's label, unless it is a regression.
+    pub classes: Option<Vec<String>>,
 }
 
 /// Turns a model's outputs into the targets' units: `output · deviation + mean`.
@@ -31,7 +45,12 @@ pub struct TargetScaling {
 impl Preprocessing {
     /// Leaves `features` values as they are.
     pub fn identity(features: usize) -> Self {
-        Self { offset: vec![0.0; features], scale: vec![1.0; features], targets: None }
+        Self {
+            offset: vec![0.0; features],
+            scale: vec![1.0; features],
+            targets: None,
+            columns: None,
+        }
     }
 
     pub(crate) fn check(&self, inputs: usize, outputs: usize) -> Result<()> {
@@ -49,6 +68,11 @@ impl Preprocessing {
                     && *deviation > 0.0
             }),
             "the targets' scaling needs {outputs} finite means and a positive deviation"
+        );
+        require!(
+            self.columns.as_ref().is_none_or(|own| own.features.len() == inputs
+                && own.classes.as_ref().is_none_or(|all| all.len() == outputs.max(2))),
+            "the table's names do not fit {inputs} inputs and {outputs} outputs"
         );
         Ok(())
     }
@@ -115,6 +139,14 @@ impl Snapshot {
     /// The layers' specs.
     pub fn specs(&self) -> Vec<Spec> {
         self.layers.iter().map(|(spec, _)| *spec).collect()
+    }
+
+    /// The widths of the input and of the output.
+    pub fn widths(&self) -> [usize; 2] {
+        [
+            self.layers.first().map_or(0, |(spec, _)| spec.inputs()),
+            self.layers.last().map_or(0, |(spec, _)| spec.outputs()),
+        ]
     }
 
     /// Fails unless the parts fit together, and their values can be trained.

@@ -86,9 +86,7 @@ impl Tape {
 
     /// The latest outputs, row by row. It waits for the device.
     pub fn outputs_to_vec(&self) -> Result<Vec<f32>> {
-        let mut values = self.layers[self.layers.len() - 1].y.to_vec()?;
-        values.truncate(self.rows * self.outputs().shape()[1]);
-        Ok(values)
+        self.layers[self.layers.len() - 1].y.rows_to_vec(self.rows)
     }
 
     /// Writes each row's loss and error under the model's likelihood to `scores` (f32, rows × 2),

@@ -42,7 +42,7 @@ pub use optimise::{Parameter, PosteriorStep, Update, UpdatePosterior};
 pub use products::{
     BackwardInput, BackwardUpdate, BackwardWeight, Flipout, Forward, PerExample, Sample, Sampled,
 };
-pub use random::{Distribution, FillNoise, SampleWeights};
+pub use random::{Distribution, FillNoise, SampleOutputs, SampleWeights};
 pub(crate) use settings::Coefficients;
 pub use settings::{Activation, Precision, Rule, Step, Threshold};
 pub use sparse::{SparseForward, SparseLayer};
@@ -152,6 +152,8 @@ ops! {
     update_posterior(UpdatePosterior);
     /// One sample of a layer's weights.
     sample_weights(SampleWeights);
+    /// Samples of a layer's outputs, from their moments.
+    sample_outputs(SampleOutputs);
     /// Normal values or signs.
     fill_noise(FillNoise);
     /// Multiplies each value by a random factor.

@@ -1,7 +1,8 @@
 //! Arguments of the ops that fill a matrix with random values.
 
 use super::check::Checker;
-use crate::{Noise, Result, View, ViewMut};
+use crate::error::require;
+use crate::{Activation, Noise, Result, View, ViewMut};
 
 /// What [`FillNoise`] draws. The discriminants are shared with the kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,5 +60,40 @@ impl SampleWeights<'_> {
         check.any_output("out", self.out.layout())?.is_like(s)?;
         check.noise_output("weight_r", self.weight_r.layout())?.is_like(s)?;
         check.noise(self.noise, s.rows(), 1)
+    }
+}
+
+/// Samples of a layer's outputs from their moments: `y = activation(mean + sqrt(variance + 1e-30) ⊙ ξ)`.
+/// Row i of `y` takes row i mod B of the moments, so one call can make many samples. All are f32.
+#[derive(Debug)]
+pub struct SampleOutputs<'a> {
+    /// B×N.
+    pub mean: View<'a>,
+    /// B×N. Without it the rows are only repeated.
+    pub variance: Option<View<'a>>,
+    /// Names ξ, whose rows and columns are those of `y`.
+    pub noise: Noise,
+    /// Applied last.
+    pub activation: Activation,
+    /// A multiple of B rows, and N columns.
+    pub y: ViewMut<'a>,
+}
+
+impl SampleOutputs<'_> {
+    pub(super) fn check(&self, check: &Checker) -> Result<()> {
+        let mean = check.f32("mean", self.mean.layout())?;
+        if let Some(variance) = &self.variance {
+            check.f32("variance", variance.layout())?.is_like(mean)?;
+        }
+        let (y, [rows, batch]) = (
+            check.f32("y", self.y.layout())?.has_cols(mean.cols())?,
+            [self.y.shape()[0], self.mean.shape()[0]],
+        );
+        require!(
+            rows.is_multiple_of(batch),
+            "{}: the {rows} rows of `y` are no multiple of the {batch} of `mean`",
+            check.op
+        );
+        check.noise(self.noise, y.rows(), 1)
     }
 }

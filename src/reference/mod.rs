@@ -19,7 +19,7 @@ use crate::ops::{
     Backend, BackwardInput, BackwardUpdate, BackwardWeight, Convert, Distribution, Dropout,
     DropoutBackward, FLUSH_BELOW, FillNoise, Forward, Gather, Kl, KlBackward, MaxPool,
     MaxPoolBackward, Parameter, Posterior, PosteriorStep, Prepare, PrepareBackward, Prior,
-    SampleWeights, Score, SparseForward, Sum, Update, UpdatePosterior,
+    SampleOutputs, SampleWeights, Score, SparseForward, Sum, Update, UpdatePosterior,
 };
 use crate::{Precision, Result, Step, ViewMut};
 
@@ -221,6 +221,18 @@ impl Backend for Reference {
         let draw = |i, j| formulas::sample(mean(i, j), s[[i, j]], formulas::normal(op.noise, i, j));
         fill(op.out, |i, j| draw(i, j).0);
         fill(op.weight_r, |i, j| draw(i, j).1);
+        Ok(())
+    }
+
+    fn sample_outputs(&self, op: SampleOutputs<'_>, _: Precision) -> Result<()> {
+        let (mean, variance) = (Matrix::read(op.mean), op.variance.map(Matrix::read));
+        fill(op.y, |i, j| {
+            let at = [i % mean.shape()[0], j];
+            let noisy = variance
+                .as_ref()
+                .map(|all| formulas::sample(mean[at], all[at], formulas::normal(op.noise, i, j)).0);
+            formulas::activate(op.activation, noisy.unwrap_or(mean[at]))
+        });
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use super::{Program, Pruned};
 use crate::error::require;
 use crate::ops::{OutputNoise, Score};
 use crate::tensor::ALIGNMENT;
-use crate::train::{Batches, Ends, Scores};
+use crate::train::{Batches, Ends, Feed, Scores};
 use crate::{DType, Dataset, Device, Likelihood, Precision, Result, Tensor, View, ViewMut};
 
 /// A batch goes through in parts that need no more scratch space than this, or else one example.
@@ -71,6 +71,25 @@ impl Compact {
             preprocessing: model.preprocessing(),
             likelihood: &model.likelihood,
         }
+    }
+
+    pub(crate) fn outputs_on(&mut self, data: &Dataset) -> Result<Vec<f32>> {
+        let mut feed = Feed::new(
+            &self.device,
+            self.model.features,
+            self.model.preprocessing(),
+            data,
+            None,
+            BATCH,
+        )?;
+        let (mut y, mut outputs) =
+            (self.device.zeros(DType::F32, [BATCH, self.model.outputs()])?, Vec::new());
+        for start in (0..data.examples()).step_by(BATCH) {
+            let x = feed.batch(start..start + BATCH)?;
+            self.forward(x, y.view_mut().rows(0..x.shape()[0]))?;
+            outputs.extend(y.rows_to_vec::<f32>(x.shape()[0])?);
+        }
+        Ok(outputs)
     }
 
     /// Scores it on raw examples.

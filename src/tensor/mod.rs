@@ -93,7 +93,12 @@ impl Tensor {
 
     /// Waits for the device, and returns the elements row by row, converted to `T`.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        with_element!(self.dtype(), Stored => self.read_as::<Stored, T>())
+        self.rows_to_vec(self.layout.rows)
+    }
+
+    /// The same, for no more than the first `rows` rows.
+    pub fn rows_to_vec<T: Element>(&self, rows: usize) -> Result<Vec<T>> {
+        with_element!(self.dtype(), Stored => self.read_as::<Stored, T>(rows.min(self.layout.rows)))
     }
 
     fn write_as<T: Element, Stored: Element>(&mut self, values: &[T]) -> Result<()> {
@@ -110,9 +115,9 @@ impl Tensor {
         Ok(())
     }
 
-    fn read_as<Stored: Element, T: Element>(&self) -> Result<Vec<T>> {
+    fn read_as<Stored: Element, T: Element>(&self, count: usize) -> Result<Vec<T>> {
         let Layout { cols, pitch, .. } = self.layout;
-        let mut values = try_zeroed(self.layout.rows * cols)?;
+        let mut values = try_zeroed(count * cols)?;
         let Some((rows, mut staging)) = self.staging::<Stored>()? else { return Ok(values) };
         for (index, part) in values.chunks_mut(rows * cols).enumerate() {
             let staged = &mut staging[..part.len() / cols * pitch];

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use crate::data::{Dataset, Features, Targets};
+use super::Feed;
+use crate::data::{Dataset, Targets};
 use crate::error::require;
 use crate::nn::{Draw, Estimator, Likelihood, Preprocessing, Sequential, Tape, TargetScaling};
-use crate::ops::Gather;
 use crate::{DType, Device, Result, Tensor, View, ViewMut};
 
 /// Mean scores over some examples.
@@ -36,15 +36,10 @@ pub(crate) struct Batches<'a> {
     encoded: Targets,
     /// What one unit of an output is in the targets' units.
     deviation: f64,
-    device: Device,
-    features: Tensor,
-    offset: Tensor,
-    scale: Tensor,
-    order: Tensor,
+    feed: Feed,
     /// Kept in the current order, so that a batch's targets are a slice.
     targets: Tensor,
     scores: Tensor,
-    x: Tensor,
 }
 
 /// A data set's targets as a likelihood takes them: labels, or a row of values for each example.
@@ -77,6 +72,7 @@ pub(crate) fn encode(
             return Ok(Targets::Values(labels.iter().flat_map(one_hot).collect()));
         }
         Targets::Values(values) => values,
+        Targets::Unknown => return Err(crate::Error::Invalid("the data has no targets".into())),
     };
     require!(
         *likelihood != Likelihood::Categorical,
@@ -112,34 +108,22 @@ impl<'a> Batches<'a> {
         batch_size: usize,
     ) -> Result<Self> {
         let Ends { device, widths: [inputs, outputs], .. } = model;
-        let (examples, found) = (data.examples(), columns.map_or(data.inputs(), <[_]>::len));
-        require!(found == inputs, "the data has {found} features, but the model takes {inputs}");
-        let identity = Preprocessing::identity(inputs);
-        let preprocessing = model.preprocessing.unwrap_or(&identity);
-        let encoded = encode(data, model.likelihood, outputs, preprocessing.targets.as_ref())?;
-        let batch_size = batch_size.min(examples);
+        let (examples, feed) = (
+            data.examples(),
+            Feed::new(device, inputs, model.preprocessing, data, columns, batch_size)?,
+        );
+        let scaling = model.preprocessing.and_then(|own| own.targets.as_ref());
+        let encoded = encode(data, model.likelihood, outputs, scaling)?;
         Ok(Self {
             data,
-            device: device.clone(),
-            features: match data.features() {
-                Features::U8(values) => {
-                    device.tensor(&data.columns_of(values, columns), [examples, inputs])?
-                }
-                Features::F32(values) => {
-                    device.tensor(&data.columns_of(values, columns), [examples, inputs])?
-                }
-            },
-            offset: device.tensor(&preprocessing.offset, [1, inputs])?,
-            scale: device.tensor(&preprocessing.scale, [1, inputs])?,
-            order: device.zeros(DType::U32, [examples, 1])?,
+            feed,
             targets: match encoded {
                 Targets::Labels(_) => device.zeros(DType::U32, [examples, 1])?,
-                Targets::Values(_) => device.zeros(DType::F32, [examples, outputs])?,
+                _ => device.zeros(DType::F32, [examples, outputs])?,
             },
             encoded,
-            deviation: preprocessing.targets.as_ref().map_or(1.0, |scaling| scaling.deviation),
+            deviation: scaling.map_or(1.0, |scaling| scaling.deviation),
             scores: device.zeros(DType::F32, [examples, 2])?,
-            x: device.zeros(device.precision().dtype(), [batch_size, inputs])?,
         })
     }
 
@@ -149,10 +133,11 @@ impl<'a> Batches<'a> {
     }
 
     pub(crate) fn set_order(&mut self, order: &[u32]) -> Result<()> {
-        self.order.write(order)?;
+        self.feed.order.write(order)?;
         match &self.encoded {
             Targets::Labels(labels) => self.targets.write(&self.data.rows_of(labels, order)),
             Targets::Values(values) => self.targets.write(&self.data.rows_of(values, order)),
+            Targets::Unknown => Ok(()),
         }
     }
 
@@ -161,12 +146,8 @@ impl<'a> Batches<'a> {
         &mut self,
         positions: Range<usize>,
     ) -> Result<(View<'_>, View<'_>, ViewMut<'_>)> {
-        let indices = self.order.view().rows(positions.clone());
-        let (source, offset, scale) = (self.features.view(), self.offset.view(), self.scale.view());
-        let mut x = self.x.view_mut().rows(0..indices.shape()[0]);
-        self.device.gather(Gather { source, indices, offset, scale, out: x.reborrow() })?;
         Ok((
-            x.into_view(),
+            self.feed.batch(positions.clone())?,
             self.targets.view().rows(positions.clone()),
             self.scores.view_mut().rows(positions),
         ))
@@ -211,27 +192,47 @@ impl Sequential {
 
     /// Scores the pruned mean network on raw examples.
     pub fn evaluate(&mut self, data: &Dataset) -> Result<Scores> {
-        self.run_mean(data, |_| Ok(()))?.scores(0..data.examples())
+        let (mut batches, mut tape) =
+            (Batches::in_order(self.ends(), data, EVALUATION_BATCH)?, self.mean_tape(data)?);
+        for start in (0..data.examples()).step_by(EVALUATION_BATCH) {
+            batches.run(self, &mut tape, start..start + EVALUATION_BATCH, None)?;
+        }
+        batches.scores(0..data.examples())
     }
 
-    /// The pruned mean network's outputs on raw examples, row by row.
+    /// The pruned mean network's outputs on raw examples, row by row: logits, or values in the
+    /// targets' units. [`Model::predict`](crate::uncertainty::Model::predict) adds their uncertainty.
     pub fn predict(&mut self, data: &Dataset) -> Result<Vec<f32>> {
-        let mut outputs = Vec::new();
-        self.run_mean(data, |tape| tape.outputs_to_vec().map(|batch| outputs.extend(batch)))?;
+        let mut outputs = self.outputs_on(data)?;
+        if let Some(TargetScaling { mean, deviation }) =
+            self.preprocessing().and_then(|own| own.targets.as_ref())
+        {
+            outputs
+                .iter_mut()
+                .zip(mean.iter().cycle())
+                .for_each(|(y, mean)| *y = (f64::from(*y) * deviation + mean) as f32);
+        }
         Ok(outputs)
     }
 
-    fn run_mean<'a>(
-        &mut self,
-        data: &'a Dataset,
-        mut visit: impl FnMut(&Tape) -> Result<()>,
-    ) -> Result<Batches<'a>> {
-        let mut batches = Batches::in_order(self.ends(), data, EVALUATION_BATCH)?;
-        let mut tape = Tape::new(self, Estimator::Lrt, EVALUATION_BATCH.min(data.examples()))?;
+    pub(crate) fn outputs_on(&mut self, data: &Dataset) -> Result<Vec<f32>> {
+        let mut feed = Feed::new(
+            self.device(),
+            self.inputs(),
+            self.preprocessing(),
+            data,
+            None,
+            EVALUATION_BATCH,
+        )?;
+        let (mut tape, mut outputs) = (self.mean_tape(data)?, Vec::new());
         for start in (0..data.examples()).step_by(EVALUATION_BATCH) {
-            batches.run(self, &mut tape, start..start + EVALUATION_BATCH, None)?;
-            visit(&tape)?;
+            tape.mean(self, feed.batch(start..start + EVALUATION_BATCH)?)?;
+            outputs.extend(tape.outputs_to_vec()?);
         }
-        Ok(batches)
+        Ok(outputs)
+    }
+
+    fn mean_tape(&self, data: &Dataset) -> Result<Tape> {
+        Tape::new(self, Estimator::Lrt, EVALUATION_BATCH.min(data.examples()))
     }
 }

@@ -48,6 +48,11 @@ impl Checkpoint {
         self.run.precision
     }
 
+    /// What its model does to raw examples.
+    pub fn preprocessing(&self) -> Option<&crate::nn::Preprocessing> {
+        self.file.metadata.preprocessing.as_ref()
+    }
+
     /// What the caller stored with it.
     pub fn notes(&self) -> &serde_json::Value {
         &self.run.notes

@@ -109,7 +109,8 @@ impl Compaction {
         for (layer, part) in model.layers.iter_mut().zip(self.progress.kept.parts(&self.specs)) {
             *layer = (part.small, part.take(&layer.1));
         }
-        if let Some(Preprocessing { offset, scale, .. }) = &mut model.preprocessing {
+        if let Some(Preprocessing { offset, scale, columns, .. }) = &mut model.preprocessing {
+            *columns = None;
             for values in [offset, scale] {
                 *values = self.features().iter().map(|&feature| values[feature]).collect();
             }

@@ -3,13 +3,15 @@
 mod batches;
 mod checkpoint;
 mod compaction;
+mod feed;
 mod state;
 
 use serde::{Deserialize, Serialize};
 
 pub use batches::Scores;
-pub(crate) use batches::{Batches, Ends};
+pub(crate) use batches::{Batches, Ends, encode};
 pub use checkpoint::Checkpoint;
+pub(crate) use feed::Feed;
 
 use compaction::Compaction;
 
@@ -67,6 +69,13 @@ impl Default for TrainConfig {
 }
 
 impl TrainConfig {
+    /// Sets the epochs to suit a table of any size: 200, or as many as make the run at least 6,000
+    /// and at most 120,000 steps long.
+    pub fn for_examples(self, examples: usize) -> Self {
+        let steps = examples.div_ceil(self.batch_size.max(1)).max(1) as u64;
+        Self { epochs: 200.clamp(6000u64.div_ceil(steps), 120_000u64.div_ceil(steps)), ..self }
+    }
+
     fn check(&self) -> Result<()> {
         let Self { learning_rate, kl_weight, .. } = *self;
         require!(

@@ -6,9 +6,12 @@ use std::str::FromStr;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use sparse_vd::nn::{Approximation, Correlation, Sharing};
-use sparse_vd::ops::MAX_RATE;
-use sparse_vd::optim::{MAX_KL_WEIGHT, RateSchedule};
+use sparse_vd::optim::RateSchedule;
 use sparse_vd::{Activation, Architecture, Estimator, GpuPath, Precision, Threshold};
+
+use crate::source::Splits;
+use crate::values::{fraction, kl_weight, not_negative, positive, rate, threshold};
+use crate::{posterior, predict, prune};
 
 /// Sparse Variational Dropout on CUDA tensor cores and SIMD CPUs
 #[derive(Debug, Parser)]
@@ -27,7 +30,19 @@ pub enum Command {
     Train(Box<Train>),
     /// Score a saved model
     #[command(allow_negative_numbers = true)]
-    Eval(Eval),
+    Eval(predict::Eval),
+    /// Write a model without its pruned weights and dead units
+    #[command(allow_negative_numbers = true)]
+    Prune(prune::Prune),
+    /// Write predictions with their uncertainty, as CSV
+    #[command(allow_negative_numbers = true)]
+    Predict(predict::Predict),
+    /// Fit a Gaussian posterior over some of a trained model's weights
+    #[command(allow_negative_numbers = true)]
+    Laplace(posterior::FitLaplace),
+    /// Sample all weights of a small model by Hamiltonian Monte Carlo
+    #[command(allow_negative_numbers = true)]
+    Hmc(posterior::Hmc),
     /// Measure LRT against weight-noise sampling on this machine
     #[command(allow_negative_numbers = true)]
     Bench(Bench),
@@ -73,12 +88,8 @@ pub struct Common {
 
 #[derive(Debug, Args)]
 pub struct Train {
-    /// A folder of MNIST-style IDX files [default: the embedded 8x8 digits]
-    #[arg(long, value_name = "PATH")]
-    pub data: Option<PathBuf>,
-    /// Score this fraction of the training data, held out, in place of the test files
-    #[arg(long, value_name = "FRACTION", value_parser = fraction)]
-    pub holdout: Option<f64>,
+    #[command(flatten)]
+    pub splits: Splits,
     #[command(flatten)]
     pub network: Network,
     /// Start from this trained model's weights, architecture and preprocessing
@@ -87,7 +98,8 @@ pub struct Train {
     /// How the noise is sampled [default: lrt]
     #[arg(long, ignore_case = true)]
     pub estimator: Option<Estimator>,
-    /// Passes over the data; the schedules stretch to fit [default: 200]
+    /// Passes over the data; the schedules stretch to fit [default: 200; for a table, within
+    /// 6,000 to 120,000 steps]
     #[arg(long, value_parser = value_parser!(u64).range(1..))]
     pub epochs: Option<u64>,
     /// Examples per step [default: 100]
@@ -184,18 +196,6 @@ pub struct Network {
 }
 
 #[derive(Debug, Args)]
-pub struct Eval {
-    /// A saved model or a checkpoint
-    pub file: PathBuf,
-    /// A folder of IDX files, whose test files are scored [default: the embedded 8x8 digits]
-    #[arg(long, value_name = "PATH")]
-    pub data: Option<PathBuf>,
-    /// The log alpha from which a weight is pruned [default: the model's]
-    #[arg(long, value_parser = threshold)]
-    pub threshold: Option<Threshold>,
-}
-
-#[derive(Debug, Args)]
 pub struct Bench {
     /// The widths of the square layers to time [default: 256,1024; on a GPU 1024,4096]
     #[arg(long, value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
@@ -250,38 +250,4 @@ impl FromStr for DeviceChoice {
             }
         }
     }
-}
-
-fn number(text: &str, expected: &str, valid: impl Fn(f64) -> bool) -> Result<f64, String> {
-    let value = text.parse().ok().filter(|&value: &f64| value.is_finite() && valid(value));
-    value.ok_or_else(|| format!("expected {expected}"))
-}
-
-fn positive(text: &str) -> Result<f64, String> {
-    number(text, "a positive number", |value| value > 0.0)
-}
-
-fn not_negative(text: &str) -> Result<f64, String> {
-    number(text, "a number that is not negative", |value| value >= 0.0)
-}
-
-fn kl_weight(text: &str) -> Result<f64, String> {
-    number(text, &format!("a number from 0 to {MAX_KL_WEIGHT}"), |value| {
-        (0.0..=MAX_KL_WEIGHT).contains(&value)
-    })
-}
-
-fn rate(text: &str) -> Result<f32, String> {
-    number(text, &format!("a number from 0 to {MAX_RATE}"), |value| {
-        (0.0..=MAX_RATE).contains(&(value as f32))
-    })
-    .map(|rate| rate as f32)
-}
-
-fn fraction(text: &str) -> Result<f64, String> {
-    number(text, "a number between 0 and 1", |value| value > 0.0 && value < 1.0)
-}
-
-fn threshold(text: &str) -> Result<Threshold, String> {
-    Threshold::new(number(text, "a number", |_| true)? as f32).map_err(|error| error.to_string())
 }

@@ -5,20 +5,23 @@ mod bench;
 mod check;
 mod network;
 mod output;
+mod posterior;
+mod predict;
 mod progress;
+mod prune;
 mod run_files;
+mod scorecard;
 mod source;
 mod train;
+mod values;
 
 use std::process::ExitCode;
 
 use clap::Parser;
-use sparse_vd::nn::Pruning;
-use sparse_vd::{CpuOptions, CudaOptions, Device, Precision, Sequential, Split};
+use sparse_vd::{CpuOptions, CudaOptions, Device, Precision};
 
-use args::{Cli, Command, Common, DeviceChoice, Eval};
-use output::{Scorecard, note};
-use source::Source;
+use args::{Cli, Command, Common, DeviceChoice};
+use output::note;
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -26,7 +29,11 @@ fn main() -> ExitCode {
     let Cli { command, common } = Cli::parse();
     let outcome = match command {
         Command::Train(args) => train::run(&args, &common),
-        Command::Eval(args) => eval(&args, &common),
+        Command::Eval(args) => predict::eval(&args, &common),
+        Command::Prune(args) => prune::run(&args, &common),
+        Command::Predict(args) => predict::predict(&args, &common),
+        Command::Laplace(args) => posterior::laplace(&args, &common),
+        Command::Hmc(args) => posterior::hmc(&args, &common),
         Command::Bench(args) => bench::run(&args, &common),
         Command::Check { quick } => check::run(quick, &common),
     };
@@ -81,20 +88,4 @@ impl Common {
         );
         Ok(device)
     }
-}
-
-fn eval(args: &Eval, common: &Common) -> Outcome {
-    let test = Source { data: args.data.clone(), holdout: None }.split(Split::Test)?;
-    let mut model = Sequential::load(&common.device_at_precision(None)?, &args.file)?;
-    if args.data.is_none() && model.inputs() != test.inputs() {
-        return Err(format!(
-            "the model takes {} features, so it is not for the embedded digits; give --data",
-            model.inputs()
-        )
-        .into());
-    }
-    if let Some(threshold) = args.threshold {
-        model.set_pruning(Pruning { threshold, ..Pruning::default() });
-    }
-    Scorecard::new(model.evaluate(&test)?, &model, &test)?.print(common.json)
 }

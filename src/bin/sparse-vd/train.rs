@@ -9,55 +9,57 @@ use serde::Deserialize;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 use sparse_vd::io::ModelFile;
+use sparse_vd::nn::Snapshot;
 use sparse_vd::train::Checkpoint;
+use sparse_vd::uncertainty::Model;
 use sparse_vd::{Dataset, Device, Sequential, TrainConfig, Trainer};
 
 use crate::Outcome;
 use crate::args::{Common, Train};
 use crate::network::misuse;
-use crate::output::{Scorecard, Timing, note};
+use crate::output::{check_outputs, note};
 use crate::progress::Progress;
 use crate::run_files::{RunFiles, find_checkpoint};
-use crate::source::Source;
+use crate::scorecard::{LEVEL, MEAN, Scorecard, Timing};
+use crate::source::Splits;
 
 pub fn run(args: &Train, common: &Common) -> Outcome {
     let resumed = args.resume.as_deref().map(find_checkpoint).transpose()?;
     let checkpoint = resumed.as_ref().map(Checkpoint::open).transpose()?;
     let stored =
-        checkpoint.as_ref().and_then(|checkpoint| Source::deserialize(checkpoint.notes()).ok());
+        checkpoint.as_ref().and_then(|checkpoint| Splits::deserialize(checkpoint.notes()).ok());
     if let Some(stored) = &stored {
-        same("holdout", args.holdout, stored.holdout.unwrap_or(0.0))?;
+        same("holdout", args.splits.holdout, stored.holdout.unwrap_or(0.0))?;
     }
-    let stored = stored.unwrap_or_default();
-    let mut source = Source {
-        data: args.data.clone().or(stored.data),
-        holdout: args.holdout.or(stored.holdout),
-    };
-    let (train, test) = source.load()?;
-    // A path that JSON cannot hold is left out, and must then be given again.
-    source.data = source
-        .data
-        .and_then(|data| data.canonicalize().ok())
-        .filter(|data| data.to_str().is_some());
+    let splits = stored.map_or(args.splits.clone(), |stored| args.splits.resumed(stored));
+    let trained =
+        args.init.as_deref().map(|file| ModelFile::read(file)?.take_model()).transpose()?;
+    let earlier = trained.as_ref().and_then(|own| own.preprocessing.as_ref());
+    let (train, test) =
+        splits.load(earlier.or(checkpoint.as_ref().and_then(Checkpoint::preprocessing)))?;
 
+    check_outputs(
+        &[args.out.as_deref()],
+        &[splits.source.data.as_deref(), splits.test_data.as_deref()],
+    )?;
     let device = common.device_at_precision(checkpoint.as_ref().map(Checkpoint::precision))?;
     let mut trainer = match checkpoint {
         Some(checkpoint) => checkpoint.resume(&device, &train)?,
-        None => start(args, &device, &train, &test)?,
+        None => start(args, &device, trained, &train, &test)?,
     };
     if resumed.is_some() {
         check_flags(args, &trainer, &train)?;
     }
-    let mut files =
-        RunFiles::new(args.out.as_deref(), resumed.as_deref(), serde_json::to_value(source)?)?;
+    let mut files = RunFiles::new(args.out.as_deref(), resumed.as_deref(), splits.to_notes()?)?;
     let from = resumed.map_or(String::new(), |_| {
         format!(", from step {} of {}", trainer.steps(), trainer.total_steps())
     });
     note!("training on {} examples for {} epochs{from}", train.examples(), trainer.config().epochs);
 
     let timing = fit(&mut trainer, files.as_mut(), args.checkpoint_every)?;
-    let mut model = trainer.model()?;
-    let mut scorecard = Scorecard::new(model.evaluate(&test)?, &model, &test)?;
+    let model = trainer.model()?;
+    let mut scorecard =
+        Scorecard::new(&device, &[Model::Network(model.snapshot()?)], &test, MEAN, LEVEL)?;
     scorecard.timing = Some(timing);
     let Some(mut files) = files else { return scorecard.print(common.json) };
     // Saving comes last, so that only a run that succeeds replaces the file.
@@ -71,14 +73,18 @@ pub fn run(args: &Train, common: &Common) -> Outcome {
 fn start<'a>(
     args: &Train,
     device: &Device,
+    trained: Option<Snapshot>,
     train: &'a Dataset,
     test: &Dataset,
 ) -> Outcome<Trainer<'a>> {
     let mut default = TrainConfig::default();
     default.warm_up.ramp.fraction = args.warm_up.unwrap_or(default.warm_up.ramp.fraction);
+    default.batch_size = args.batch_size.map_or(default.batch_size, |size| size as usize);
+    if train.columns().is_some() {
+        default = default.for_examples(train.examples());
+    }
     let config = TrainConfig {
         epochs: args.epochs.unwrap_or(default.epochs),
-        batch_size: args.batch_size.map_or(default.batch_size, |size| size as usize),
         learning_rate: args.lr.unwrap_or(default.learning_rate),
         schedule: args.schedule.unwrap_or(default.schedule),
         estimator: args.estimator.unwrap_or(default.estimator),
@@ -88,8 +94,6 @@ fn start<'a>(
         seed: args.seed.unwrap_or(default.seed),
         ..default
     };
-    let trained =
-        args.init.as_deref().map(|file| ModelFile::read(file)?.take_model()).transpose()?;
     let model = args.network.build([train, test], trained, config.seed)?;
     Ok(Trainer::new(Sequential::from_snapshot(device, &model)?, train, config)?)
 }

@@ -71,8 +71,8 @@ impl Layer<'_> {
     fn tile<S: Simd>(&self, simd: S, mut y: Tile<'_>, mut r: Option<Tile<'_>>) -> Result<()> {
         let (sizes, x) = (&self.sizes, self.x.rows(y.rows.clone()));
         let [mut images, mut sums, mut taps] = [&IMAGES, &SUMS, &PATCHES].map(Scratch::take);
-let taps = bytemuck::cast_slice_mut(taps.values(sizes.depth)?);
-sizes.taps(taps);
+        let taps = bytemuck::cast_slice_mut(taps.values(sizes.depth)?);
+        sizes.taps(taps);
         let len = y.rows.len() * sizes.padded_len() + SLACK;
         let (plain, flipped) = images.values(2 * len)?.split_at_mut(len);
         for (group, channels, first) in
@@ -93,7 +93,8 @@ sizes.taps(taps);
                     sums.matrices([channels.len(), chunk.len().next_multiple_of(LANES)])?;
                 self.chunk(
                     simd,
-                    ([plain, flipped], taps), (y.rows.start, &chunk),
+                    ([plain, flipped], taps),
+                    (y.rows.start, &chunk),
                     (group, channels.clone()),
                     [&mut means, &mut seconds, &mut randoms],
                 )?;
@@ -129,11 +130,12 @@ sizes.taps(taps);
         let (sizes, corners) = (&self.sizes, self.sizes.corners(chunk, false));
         let rows = group * sizes.outputs + channels.start..group * sizes.outputs + channels.end;
         let product = |weights: Left<'_>, images: &[f32], squared, out: &mut ViewMut<'_>| {
-            let right = Source::Taps(Taps { images, rows: taps, cols: &corners[..chunk.len()], squared });
+            let right =
+                Source::Taps(Taps { images, rows: taps, cols: &corners[..chunk.len()], squared });
             multiply_onto(simd, weights.rows(rows.clone()), right, out.reborrow(), false)
         };
         product(self.w, plain, false, means)?;
-let mut second = Second::Unused;
+        let mut second = Second::Unused;
         if let Some((s, noise)) = self.lrt {
             product(Left::dense(s), plain, true, seconds)?;
             let row = (noise.row_offset as usize + first_image) * sizes.positions + chunk.start;
@@ -146,7 +148,6 @@ let mut second = Second::Unused;
             );
             second = Second::Variance;
         } else if let Some(flips) = self.flips {
-            
             product(Left::dense(flips.delta), flipped, false, seconds)?;
             for (image, positions, at) in sizes.parts(chunk) {
                 for (i, &sign) in flips.output_signs.row::<f32>(first_image + image)[rows.clone()]

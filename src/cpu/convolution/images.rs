@@ -106,7 +106,9 @@ impl Sizes {
         for (channel, taps) in out.chunks_exact_mut(height * width).enumerate() {
             for (y, row) in taps.chunks_exact_mut(width).enumerate() {
                 let first = (channel * self.padded[0] + y * window.dilation[0]) * self.padded[1];
-                row.iter_mut().enumerate().for_each(|(x, tap)| *tap = (first + x * window.dilation[1]) as u32);
+                row.iter_mut()
+                    .enumerate()
+                    .for_each(|(x, tap)| *tap = (first + x * window.dilation[1]) as u32);
             }
         }
     }
@@ -114,7 +116,8 @@ impl Sizes {
     /// Where each of a chunk's corners lies in padded images, with the channels last if `last`.
     #[inline(always)]
     pub(super) fn corners(&self, chunk: &Range<usize>, last: bool) -> [u32; TILE[1]] {
-        let (mut corners, [planes, values]) = ([0; TILE[1]], if last { [1, self.inputs] } else { [self.inputs, 1] });
+        let (mut corners, [planes, values]) =
+            ([0; TILE[1]], if last { [1, self.inputs] } else { [self.inputs, 1] });
         for [first, len, at] in self.rows(chunk, planes) {
             for (x, corner) in corners[at..at + len].iter_mut().enumerate() {
                 *corner = ((first + x * self.window.stride[1]) * values) as u32;

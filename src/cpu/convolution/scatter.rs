@@ -38,7 +38,7 @@ impl Sizes {
             #[inline(always)]
             || {
                 let (corners, mut hits) = (self.corners(chunk, true), [(0, [0.0; 2]); TILE[1]]);
-for channel in 0..sums.shape()[0] {
+                for channel in 0..sums.shape()[0] {
                     let (mut count, mut total, sums) =
                         (0, f32x8::splat(simd, 0.0), sums.row::<f32>(channel));
                     for (image, positions, start) in self.parts(chunk) {

@@ -60,9 +60,10 @@ fn compare<T: Value + PartialOrd>(test: &str) -> Option<Alu> {
         "le" => [true, true, false, false],
         "gt" => [false, false, true, false],
         "ge" => [false, true, true, false],
+        "nan" => [false; 4],
         _ => return None,
     };
-    holds[3] = test.ends_with('u');
+    holds[3] = test.ends_with('u') || test == "nan";
     lanes!(|a: T, b: T| holds[a.partial_cmp(&b).map_or(3, |order| (order as i32 + 1) as usize)])
 }
 
@@ -160,6 +161,7 @@ fn float(op: &[&str]) -> Option<Alu> {
         ["copysign"] => lanes!(|sign: f32, size: f32| size.copysign(sign)),
         ["sqrt", "rn"] => lanes!(|a: f32| a.sqrt()),
         ["rsqrt", "approx"] => lanes!(|a: f32| a.sqrt().recip()),
+        ["rcp", "rn"] => lanes!(|a: f32| a.recip()),
         ["rcp", "approx", "ftz"] => lanes!(|a: f32| flush(flush(a).recip())),
         ["ex2", "approx"] => lanes!(|a: f32| a.exp2()),
         ["ex2", "approx", "ftz"] => lanes!(|a: f32| flush(a.exp2())),

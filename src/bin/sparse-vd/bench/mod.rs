@@ -13,7 +13,7 @@ use crate::Outcome;
 use crate::args::{Bench, Common};
 use crate::output::{note, print};
 use crate::run_files::beside;
-use crate::source::Source;
+use crate::source::{Source, Splits};
 
 /// By default the learning curves run for about this many steps, well past the KL's warm-up.
 const DEFAULT_STEPS: usize = 3000;
@@ -54,7 +54,9 @@ pub fn run(args: &Bench, common: &Common) -> Outcome {
     }
     let [json_file, svg_file] = ["json", "svg"].map(|extension| beside(&args.out, extension));
     check_writable(&json_file).and_then(|()| check_writable(&svg_file))?;
-    let (train, test) = Source { data: args.data.clone(), holdout: None }.load()?;
+    let (train, test) =
+        Splits { source: Source { data: args.data.clone(), decimal: None }, ..Splits::default() }
+            .load(None)?;
     let device = common.device_at_precision(None)?;
     check_timeable(&device)?;
 

@@ -1,5 +1,6 @@
 //! Modules, launches and graphs.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Mutex;
@@ -50,8 +51,42 @@ struct Call {
     arguments: Vec<Vec<u8>>,
 }
 
+#[derive(Clone)]
+enum Node {
+    Kernel(Call),
+    Fill { address: u64, len: usize, value: u8 },
+}
+
 /// Only chains are supported. A node's handle is its position, from 1.
-type Graph = Vec<Call>;
+type Graph = Vec<Node>;
+
+thread_local! {
+    /// What this thread has captured so far, if it is capturing.
+    static CAPTURE: RefCell<Option<Graph>> = const { RefCell::new(None) };
+}
+
+pub(super) fn is_capturing() -> bool {
+    CAPTURE.with_borrow(Option::is_some)
+}
+
+impl Node {
+    fn run(&self, stream: &Stream) -> Result<(), u32> {
+        match *self {
+            Self::Kernel(ref call) => call.run(stream),
+            Self::Fill { address, len, value } => {
+                lock(stream).fill(address, len, value).map_err(report(INVALID_VALUE))
+            }
+        }
+    }
+
+    fn queue(self, stream: &Stream) -> Result<(), u32> {
+        if !is_capturing() {
+            return self.run(stream);
+        }
+        CAPTURE.with_borrow_mut(|graph| graph.get_or_insert_default().push(self));
+        Ok(())
+    }
+}
 
 impl Call {
     fn new(params: &NodeParams) -> Result<Self, u32> {
@@ -140,7 +175,21 @@ driver! {
     ) {
         let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
         count(|counters| counters.launches += 1);
-        Call::new(&NodeParams { function, grid, block, shared_bytes, arguments })?.run(stream)?;
+        Node::Kernel(Call::new(&NodeParams { function, grid, block, shared_bytes, arguments })?).queue(stream)?;
+    }
+
+    fn cuMemsetD8Async(address: u64, value: u8, len: usize, stream: &Stream) {
+        need_context()?;
+        count(|counters| counters.host_calls += 1);
+        Node::Fill { address, len, value }.queue(stream)?;
+    }
+
+    fn cuStreamBeginCapture_v2(_stream: &Stream, _mode: u32) {
+        CAPTURE.set(Some(Graph::new()));
+    }
+
+    fn cuStreamEndCapture(_stream: &Stream, graph: Out<Box<Graph>>) {
+        graph.write(CAPTURE.take().ok_or(INVALID_VALUE)?.into());
     }
 
     fn cuGraphCreate(graph: Out<Box<Graph>>, _flags: u32) {
@@ -151,7 +200,7 @@ driver! {
         if count != graph.len().min(1) || after.is_some_and(|&after| after != graph.len()) {
             return Err(report(INVALID_VALUE)("a graph must be a chain".into()));
         }
-        graph.push(Call::new(params)?);
+        graph.push(Node::Kernel(Call::new(params)?));
         node.write(graph.len());
     }
 
@@ -161,13 +210,13 @@ driver! {
     }
 
     fn cuGraphExecKernelNodeSetParams_v2(executable: &mut Graph, node: usize, params: &NodeParams) {
-        *executable.get_mut(node - 1).ok_or(INVALID_VALUE)? = Call::new(params)?;
+        *executable.get_mut(node - 1).ok_or(INVALID_VALUE)? = Node::Kernel(Call::new(params)?);
     }
 
     fn cuGraphLaunch(executable: &Graph, stream: &Stream) {
         need_context()?;
         count(|counters| counters.launches += 1);
-        executable.iter().try_for_each(|call| call.run(stream))?;
+        executable.iter().try_for_each(|node| node.run(stream))?;
     }
 
     fn cuGraphExecDestroy(executable: Box<Graph>) {

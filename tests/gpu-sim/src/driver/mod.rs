@@ -26,6 +26,7 @@ const INVALID_VALUE: u32 = 1;
 const OUT_OF_MEMORY: u32 = 2;
 const NO_DEVICE: u32 = 100;
 const INVALID_CONTEXT: u32 = 201;
+const CAPTURE_UNSUPPORTED: u32 = 900;
 
 type Stream = Mutex<Memory>;
 
@@ -66,8 +67,11 @@ fn need_context() -> Result<usize, u32> {
     CONTEXT.get().checked_sub(1).ok_or(INVALID_CONTEXT)
 }
 
-/// A stream's memory, for a call that a training step must not make.
+/// A stream's memory, for a call that neither a training step nor a capture may make.
 fn from_host(stream: &Stream) -> Result<MutexGuard<'_, Memory>, u32> {
+    if launch::is_capturing() {
+        return Err(CAPTURE_UNSUPPORTED);
+    }
     count(|counters| counters.host_calls += 1);
     need_context().map(|_| lock(stream))
 }
@@ -169,10 +173,6 @@ driver! {
 
     fn cuMemFreeAsync(address: u64, stream: &Stream) {
         from_host(stream)?.free(address).map_err(report(INVALID_VALUE))?;
-    }
-
-    fn cuMemsetD8Async(address: u64, value: u8, len: usize, stream: &Stream) {
-        from_host(stream)?.fill(address, len, value).map_err(report(INVALID_VALUE))?;
     }
 
     fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, len: usize, stream: &Stream) {

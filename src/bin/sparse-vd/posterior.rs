@@ -1,0 +1,153 @@
+//! `sparse-vd laplace` and `sparse-vd hmc`.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use clap::{Args, value_parser};
+use serde_json::{Value, json};
+use sparse_vd::io::ModelFile;
+use sparse_vd::nn::Snapshot;
+use sparse_vd::uncertainty::{
+    Draws, HmcConfig, Laplace, LaplaceConfig, Model, PriorPrecision, Selection,
+};
+use sparse_vd::{Dataset, Device};
+
+use crate::Outcome;
+use crate::args::Common;
+use crate::network::misuse;
+use crate::output::{check_outputs, note, print};
+use crate::scorecard::{LEVEL, MEAN, Scorecard};
+use crate::source::Splits;
+use crate::values::positive;
+
+#[derive(Debug, Args)]
+pub struct Fit {
+    /// A model as train saves it; give the data's flags as they were in training
+    file: PathBuf,
+    #[command(flatten)]
+    splits: Splits,
+    /// Write the posterior here, for eval and predict
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// Fixes all that is random
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+}
+
+#[derive(Debug, Args)]
+pub struct FitLaplace {
+    #[command(flatten)]
+    fit: Fit,
+    /// The most weights in the subnetwork
+    #[arg(long, default_value_t = LaplaceConfig::default().size as u32, value_parser = value_parser!(u32).range(1..))]
+    size: u32,
+    /// Which weights
+    #[arg(long, default_value = "variance", ignore_case = true)]
+    select: Selection,
+    /// Fix the prior's precision [default: by the marginal likelihood]
+    #[arg(long, value_parser = positive)]
+    prior_precision: Option<f64>,
+    /// Choose the prior's precision on the held-out data
+    #[arg(long, conflicts_with = "prior_precision")]
+    validate: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Hmc {
+    #[command(flatten)]
+    fit: Fit,
+    /// The standard deviation of each weight's prior
+    #[arg(long, default_value_t = HmcConfig::default().prior_scale, value_parser = positive)]
+    prior_scale: f64,
+    /// Independent runs, which R-hat compares
+    #[arg(long, default_value_t = HmcConfig::default().chains)]
+    chains: usize,
+    /// Each chain's trajectories for tuning
+    #[arg(long, default_value_t = HmcConfig::default().warm_up)]
+    warm_up: usize,
+    /// Each chain's draws
+    #[arg(long, default_value_t = HmcConfig::default().draws)]
+    samples: usize,
+    /// The most steps in a trajectory
+    #[arg(long, default_value_t = HmcConfig::default().leapfrog_steps)]
+    leapfrog_steps: usize,
+}
+
+impl Fit {
+    /// `fit` saves the posterior, and returns it with its figures as JSON and as text.
+    fn run(
+        &self,
+        common: &Common,
+        fit: impl FnOnce(&Device, &Snapshot, [&Dataset; 2]) -> Outcome<(Model, Value, String)>,
+    ) -> Outcome {
+        let splits = &self.splits;
+        check_outputs(
+            &[Some(&self.out)],
+            &[Some(&self.file), splits.source.data.as_deref(), splits.test_data.as_deref()],
+        )?;
+        let model = ModelFile::read(&self.file)?.take_model()?;
+        let ((train, test), device) = (
+            splits.load(model.preprocessing.as_ref())?,
+            common.device_at_precision(Some(sparse_vd::Precision::F32))?,
+        );
+        note!("fitting {} examples", train.examples());
+        let started = Instant::now();
+        let (posterior, mut figures, text) = fit(&device, &model, [&train, &test])?;
+        let seconds = started.elapsed().as_secs_f64();
+        note!("saved {}", self.out.display());
+        let scorecard = Scorecard::new(&device, &[posterior], &test, MEAN, LEVEL)?;
+        if !common.json {
+            return print(&format!("{text}\n{}time         {seconds:.1} s", scorecard.scores()?));
+        }
+        figures["seconds"] = seconds.into();
+        figures
+            .as_object_mut()
+            .zip(serde_json::to_value(scorecard)?.as_object_mut())
+            .into_iter()
+            .for_each(|(all, scores)| all.append(scores));
+        print(&figures.to_string())
+    }
+}
+
+pub fn laplace(args: &FitLaplace, common: &Common) -> Outcome {
+    if args.validate && !args.fit.splits.holds_out() {
+        return Err(misuse("--validate never tunes on the test files; give the --holdout that the model was trained with").into());
+    }
+    args.fit.run(common, |device, model, [train, held_out]| {
+        let tuned = if args.validate {
+            PriorPrecision::Validation(held_out)
+        } else {
+            PriorPrecision::MarginalLikelihood
+        };
+        let config = LaplaceConfig {
+            size: args.size as usize,
+            selection: args.select,
+            prior: args.prior_precision.map_or(tuned, PriorPrecision::Fixed),
+            seed: args.fit.seed,
+        };
+        let laplace = Laplace::fit(device, model, train, config)?;
+        laplace.save(&args.fit.out)?;
+        let (size, prior) = (laplace.indices().len(), laplace.prior_precision());
+        let text = format!("subnetwork   {size} weights\nprior        precision {}", prior as f32);
+        Ok((Model::Laplace(laplace), json!({"size": size, "prior_precision": prior}), text))
+    })
+}
+
+pub fn hmc(args: &Hmc, common: &Common) -> Outcome {
+    let Hmc { prior_scale, chains, warm_up, samples: draws, leapfrog_steps, .. } = *args;
+    args.fit.run(common, |device, model, [train, _]| {
+        let (draws, report) = Draws::sample_hmc(
+            device,
+            model,
+            train,
+            HmcConfig { prior_scale, chains, warm_up, draws, leapfrog_steps, seed: args.fit.seed },
+        )?;
+        draws.save(&args.fit.out)?;
+        if report.r_hat > 1.1 {
+            note!("note: the chains disagree; raise --leapfrog-steps, --warm-up or --samples");
+        }
+        let text =
+            format!("acceptance   {:.2}\nR-hat        {:.3}", report.acceptance, report.r_hat);
+        Ok((Model::Draws(draws), serde_json::to_value(report)?, text))
+    })
+}

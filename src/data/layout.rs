@@ -1,0 +1,116 @@
+//! Finding the table in a CSV file: its separator, its header and its rows.
+
+use csv::{ReaderBuilder, StringRecord, Trim};
+
+/// In the order in which they win a tie. Decimal commas split the rows of the others evenly too.
+const SEPARATORS: [u8; 4] = *b"\t;,|";
+
+/// The records from which the layout is judged.
+const SAMPLE: usize = 200;
+
+/// A row that is not blank.
+pub(super) struct Row {
+    pub line: u64,
+    pub cells: StringRecord,
+    /// Without the blank cells at its end.
+    pub width: usize,
+}
+
+impl Row {
+    fn filled(&self) -> usize {
+        self.cells.iter().filter(|cell| !cell.is_empty()).count()
+    }
+
+    fn numbers(&self) -> Vec<f64> {
+        self.cells.iter().filter_map(|cell| cell.replace(',', ".").parse().ok()).collect()
+    }
+}
+
+fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
+    let reader = ReaderBuilder::new()
+        .has_headers(false)
+        .flexible(true)
+        .trim(Trim::All)
+        .delimiter(separator)
+        .from_reader(text.as_bytes());
+    let (mut line, mut counted) = (1, 0);
+    // Text in memory, read flexibly, has no errors.
+    reader.into_records().flatten().filter_map(move |cells| {
+        // A record's position lies before any empty lines, and the reader counts no lone CR.
+        let start = cells.position()?.byte() as usize;
+        let start = text.len() - text[start..].trim_start_matches(['\r', '\n']).len();
+        let before = &text[counted..start];
+        line += (before.matches(['\r', '\n']).count() - before.matches("\r\n").count()) as u64;
+        counted = start;
+        let width = cells.len() - cells.iter().rev().position(|cell| !cell.is_empty())?;
+        Some(Row { line, cells, width })
+    })
+}
+
+pub(super) struct Layout {
+    separator: u8,
+    pub header: Row,
+}
+
+impl Layout {
+    pub(super) fn find(text: &str) -> Result<Self, String> {
+        // The commonest width of a row, and how common it is.
+        let judge = |separator: u8| {
+            let widths: Vec<_> = rows(text, separator).take(SAMPLE).map(|row| row.width).collect();
+            let counted = widths
+                .iter()
+                .map(|&width| (widths.iter().filter(|&&other| other == width).count(), width));
+            let (count, width) = counted.max().unwrap_or_default();
+            let headed = rows(text, separator)
+                .take(SAMPLE)
+                .any(|row| row.width > 1 && row.numbers().len() < row.filled());
+            (separator, width, if width > 1 && headed { count } else { 0 })
+        };
+        let judged = SEPARATORS.map(judge);
+        let (separator, width, _) = judged
+            .into_iter()
+            .fold(judged[0], |best, next| if next.2 > best.2 { next } else { best });
+        let mut titles = Vec::new();
+        let is_title = |row: &Row| {
+            row.width < width
+                || row.filled() < width.min(2)
+                || width == 1 && row.cells[0].starts_with('#')
+        };
+        let header = rows(text, separator).find_map(|row| {
+            if is_title(&row) {
+                titles.push(row);
+                None
+            } else {
+                Some(row)
+            }
+        });
+        let header = header.ok_or("the file holds no table")?;
+        let numbers = header.numbers();
+        // Unnamed columns are often saved as 0, 1, 2 and so on.
+        let counts = numbers.len() > 1
+            && [0.0, 1.0].contains(&numbers[0])
+            && numbers.windows(2).all(|pair| pair[1] == pair[0] + 1.0);
+        if numbers.len() < header.filled().saturating_sub(1).max(1) || counts {
+            return Ok(Self { separator, header });
+        }
+        Err(match titles.last().filter(|title| title.filled() > 1) {
+            Some(title) => too_wide(&header, title),
+            None => format!(
+                "line {} holds numbers where the columns' names should be; add a header row",
+                header.line
+            ),
+        })
+    }
+
+    /// The rows below the header.
+    pub(super) fn rows<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Row> {
+        rows(text, self.separator).skip_while(|row| row.line <= self.header.line)
+    }
+}
+
+pub(super) fn too_wide(row: &Row, header: &Row) -> String {
+    format!(
+        "line {} has {} cells, but the header on line {} has {}; name every column, and put quotes around a cell that holds the separator",
+        row.line, row.width, header.line, header.width
+    )
+}

@@ -1,0 +1,80 @@
+//! Numbers as spreadsheets write them.
+
+use serde::{Deserialize, Serialize};
+
+/// What parts a number's whole from its fraction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
+pub enum Decimal {
+    /// 1,234.5
+    Point,
+    /// 1.234,5
+    Comma,
+}
+
+/// Whether the digits come in thousands, parted by this mark.
+fn is_grouped(whole: &str, mark: char) -> bool {
+    let mut groups = whole.trim_start_matches(['-', '+']).split(mark);
+    let digits = |group: &str| group.bytes().all(|byte| byte.is_ascii_digit());
+    groups.next().is_some_and(|first| {
+        (1..=3).contains(&first.len()) && digits(first) && !first.starts_with('0')
+    }) && groups.all(|group| group.len() == 3 && digits(group))
+}
+
+impl Decimal {
+    /// A finite number.
+    pub(super) fn parse(self, cell: &str) -> Option<f64> {
+        let [mark, thousands] = if self == Self::Point { ['.', ','] } else { [',', '.'] };
+        let plain = || {
+            let (whole, fraction) = cell
+                .split_once(mark)
+                .map_or((cell, None), |(whole, fraction)| (whole, Some(fraction)));
+            if whole.contains(thousands) && !is_grouped(whole, thousands) {
+                return None;
+            }
+            let whole = whole.replace(thousands, "");
+            fraction.map_or(whole.parse(), |fraction| format!("{whole}.{fraction}").parse()).ok()
+        };
+        let value: f64 =
+            if self == Self::Point { cell.parse().ok().or_else(plain) } else { plain() }?;
+        Some(value).filter(|value| value.is_finite())
+    }
+}
+
+/// What a file's cells say of its decimal mark. Each cell is kept with its line.
+#[derive(Default)]
+pub(super) struct Evidence {
+    /// A number that only a point explains, and one that only a comma does.
+    only: [Option<(u64, String)>; 2],
+    /// One such as 1,234.
+    doubtful_comma: Option<(u64, String)>,
+}
+
+impl Evidence {
+    pub(super) fn see(&mut self, line: u64, cell: &str) {
+        if !cell.contains(',') && (self.only[0].is_some() || !cell.contains('.')) {
+            return;
+        }
+        let place = match [Decimal::Point, Decimal::Comma].map(|mark| mark.parse(cell).is_some()) {
+            [true, false] => &mut self.only[0],
+            [false, true] => &mut self.only[1],
+            [true, true] if cell.contains(',') => &mut self.doubtful_comma,
+            _ => return,
+        };
+        place.get_or_insert_with(|| (line, cell.into()));
+    }
+
+    pub(super) fn verdict(self) -> Result<Decimal, String> {
+        match (self.only, self.doubtful_comma) {
+            ([Some((first, point)), Some((second, comma))], _) => Err(format!(
+                "line {first} has `{point}` with a decimal point, but line {second} has `{comma}` with a decimal comma"
+            )),
+            ([None, Some(_)], _) => Ok(Decimal::Comma),
+            ([None, None], Some((line, cell))) => Err(format!(
+                "the comma in `{cell}` on line {line} could mark decimals or thousands; say which with --decimal comma or --decimal point"
+            )),
+            _ => Ok(Decimal::Point),
+        }
+    }
+}

@@ -1,0 +1,383 @@
+//! Hamiltonian Monte Carlo over all weights of a small network.
+
+use std::path::Path;
+
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+use rand_distr::StandardNormal;
+use serde::Serialize;
+
+use super::moments::Mixture;
+use crate::error::require;
+use crate::io::{ModelFile, PosteriorKind};
+use crate::nn::Snapshot;
+use crate::train::{Batches, Feed};
+use crate::{Dataset, Device, Estimator, Precision, Purpose, Result, Sequential, Tape};
+
+/// The most values in all draws together: 1 GiB of them.
+const MAX_VALUES: usize = 1 << 28;
+/// The examples that go through the network at a time.
+const BATCH: usize = 1024;
+/// R-hat watches the outputs of this many examples.
+const WATCHED: usize = 32;
+/// The acceptance that the step size is tuned to.
+const TARGET_ACCEPTANCE: f64 = 0.8;
+
+/// The settings of a run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct HmcConfig {
+    /// Each weight and bias has the prior N(0, scale²); 1 by default.
+    pub prior_scale: f64,
+    /// 4 by default. Each starts near the model's weights.
+    pub chains: usize,
+    /// Each chain's trajectories that tune its step size and masses, and are dropped; 500 by default.
+    pub warm_up: usize,
+    /// Each chain's draws; 250 by default.
+    pub draws: usize,
+    /// A trajectory takes a random number of steps up to this; 100 by default.
+    pub leapfrog_steps: usize,
+    /// Fixes the run.
+    pub seed: u64,
+}
+
+impl Default for HmcConfig {
+    fn default() -> Self {
+        Self { prior_scale: 1.0, chains: 4, warm_up: 500, draws: 250, leapfrog_steps: 100, seed: 0 }
+    }
+}
+
+/// Whether the draws can be trusted.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct HmcReport {
+    /// The mean probability of acceptance, after the warm-up.
+    pub acceptance: f64,
+    /// Each chain's tuned step size.
+    pub step_sizes: Vec<f64>,
+    /// The largest split R-hat over the outputs of 32 training examples. Above about 1.1 the chains
+    /// disagree. The weights' own R-hat would only measure the network's symmetries.
+    pub r_hat: f64,
+}
+
+/// Samples of all weights from their posterior.
+#[derive(Clone, Debug)]
+pub struct Draws {
+    point: Snapshot,
+    values: Vec<f32>,
+}
+
+/// A network whose weights are set from a vector.
+struct Movable {
+    host: Snapshot,
+    model: Sequential,
+    tape: Tape,
+}
+
+impl Movable {
+    fn new(device: &Device, point: &Snapshot, examples: usize) -> Result<Self> {
+        let model = Sequential::from_snapshot(&device.with_precision(Precision::F32)?, point)?;
+        Ok(Self {
+            host: point.clone(),
+            tape: Tape::new(&model, Estimator::Lrt, examples.min(BATCH))?,
+            model,
+        })
+    }
+
+    fn set(&mut self, values: impl IntoIterator<Item = f32>) -> Result<()> {
+        self.host.set_flat(values);
+        self.model
+            .layers
+            .iter_mut()
+            .zip(&self.host.layers)
+            .try_for_each(|(layer, (_, own))| layer.write(own))
+    }
+}
+
+#[derive(Clone)]
+struct Point {
+    position: Vec<f64>,
+    /// The negative log of the unnormalised posterior.
+    energy: f64,
+    gradient: Vec<f64>,
+}
+
+struct Chain<'a> {
+    network: Movable,
+    batches: Batches<'a>,
+    config: HmcConfig,
+    random: Xoshiro256PlusPlus,
+    /// Each parameter's scale: the inverse root of its mass.
+    scales: Vec<f64>,
+}
+
+impl Chain<'_> {
+    fn at(&mut self, position: Vec<f64>) -> Result<Point> {
+        self.network.set(position.iter().map(|&own| own as f32))?;
+        let (Movable { model, tape, .. }, examples) =
+            (&mut self.network, self.batches.data.examples());
+        let mut gradient: Vec<_> =
+            position.iter().map(|own| own / self.config.prior_scale.powi(2)).collect();
+        let prior = 0.5 * position.iter().zip(&gradient).map(|(a, b)| a * b).sum::<f64>();
+        for start in (0..examples).step_by(BATCH) {
+            let x = self.batches.run(model, tape, start..start + BATCH, None)?;
+            tape.backward(model, x, None)?;
+            let mut sums = gradient.iter_mut();
+            for part in tape.gradients()?.flat_map(|own| own.as_ref()) {
+                part.to_vec::<f64>()?
+                    .into_iter()
+                    .zip(&mut sums)
+                    .for_each(|(mean, sum)| *sum += mean * x.shape()[0] as f64);
+            }
+        }
+        Ok(Point {
+            position,
+            energy: prior + examples as f64 * self.batches.scores(0..examples)?.nll,
+            gradient,
+        })
+    }
+
+    fn normals(&mut self) -> Vec<f64> {
+        (0..self.scales.len()).map(|_| self.random.sample(StandardNormal)).collect()
+    }
+
+    /// One trajectory. It returns the probability with which its end was accepted.
+    fn advance(&mut self, current: &mut Point, step: f64) -> Result<f64> {
+        let (mut momentum, mut point) = (self.normals(), current.clone());
+        let total = |point: &Point, momentum: &[f64]| {
+            point.energy + 0.5 * momentum.iter().map(|own| own * own).sum::<f64>()
+        };
+        let before = total(current, &momentum);
+        for _ in 0..self.random.random_range(1..=self.config.leapfrog_steps) {
+            let kick = |momentum: &mut [f64], point: &Point, scales: &[f64]| {
+                momentum
+                    .iter_mut()
+                    .zip(&point.gradient)
+                    .zip(scales)
+                    .for_each(|((own, gradient), scale)| *own -= 0.5 * step * scale * gradient);
+            };
+            kick(&mut momentum, &point, &self.scales);
+            point = self.at(point
+                .position
+                .iter()
+                .zip(&momentum)
+                .zip(&self.scales)
+                .map(|((at, own), scale)| at + step * scale * own)
+                .collect())?;
+            kick(&mut momentum, &point, &self.scales);
+            if !point.energy.is_finite() {
+                return Ok(0.0);
+            }
+        }
+        let gain = before - total(&point, &momentum);
+        let acceptance = if gain.is_nan() { 0.0 } else { gain.min(0.0).exp() };
+        if self.random.random::<f64>() < acceptance {
+            *current = point;
+        }
+        Ok(acceptance)
+    }
+
+    /// Tunes the step by Hoffman and Gelman's dual averaging, and returns it with the variances on the way.
+    fn tune(&mut self, current: &mut Point, first: f64, count: usize) -> Result<(f64, Vec<f64>)> {
+        let (mut step, mut average, mut shortfall, mut moments) =
+            (first, first.ln(), 0.0, vec![[0.0; 2]; self.scales.len()]);
+        for done in (1..=count).map(|done| done as f64) {
+            shortfall +=
+                (TARGET_ACCEPTANCE - self.advance(current, step)? - shortfall) / (done + 10.0);
+            step = 10.0 * first * (-20.0 * done.sqrt() * shortfall).exp();
+            average += (step.ln() - average) * done.powf(-0.75);
+            for ([mean, squares], at) in moments.iter_mut().zip(&current.position) {
+                let change = at - *mean;
+                *mean += change / done;
+                *squares += change * (at - *mean);
+            }
+        }
+        Ok((
+            average.exp(),
+            moments.into_iter().map(|[_, squares]| squares / count as f64).collect(),
+        ))
+    }
+
+    /// Returns the step size.
+    fn warm_up(&mut self, current: &mut Point) -> Result<f64> {
+        let quarter = self.config.warm_up.div_ceil(4);
+        self.scales.fill(1.0);
+        let (mut step, _) = self.tune(current, 1e-3, quarter)?;
+        for _ in 0..2 {
+            let (tuned, variances) = self.tune(current, step, quarter)?;
+            // A chain that has hardly moved keeps the distance of one step.
+            self.scales
+                .iter_mut()
+                .zip(variances)
+                .for_each(|(scale, variance)| *scale = variance.sqrt().max(tuned * *scale));
+            step = 0.05;
+        }
+        self.tune(current, step, quarter).map(|(step, _)| step)
+    }
+}
+
+/// Gelman and Rubin's statistic, over the halves of each chain.
+fn split_r_hat(series: &[f64], draws: usize) -> f64 {
+    let moments = |values: &[f64]| {
+        let mean = values.iter().sum::<f64>() / values.len() as f64;
+        (
+            mean,
+            values.iter().map(|own| (own - mean).powi(2)).sum::<f64>() / (values.len() - 1) as f64,
+        )
+    };
+    let half = draws / 2;
+    let (means, variances): (Vec<_>, Vec<_>) =
+        series.chunks(draws).flat_map(|chain| chain.chunks_exact(half)).map(moments).unzip();
+    (1.0 - 1.0 / half as f64 + moments(&means).1 / moments(&variances).0).sqrt()
+}
+
+impl Draws {
+    /// Runs the chains from a model's [point estimate](Snapshot::point_estimate). A Gaussian
+    /// likelihood keeps the model's noise. Each step takes the gradient over all of the data.
+    pub fn sample_hmc(
+        device: &Device,
+        model: &Snapshot,
+        data: &Dataset,
+        config: HmcConfig,
+    ) -> Result<(Self, HmcReport)> {
+        let (HmcConfig { prior_scale, chains, warm_up, draws, leapfrog_steps, seed }, point) =
+            (config, model.point_estimate()?);
+        let start = point.flat();
+        require!(
+            prior_scale.is_normal() && prior_scale > 0.0,
+            "the prior's scale must be positive, not {prior_scale}"
+        );
+        require!(
+            chains > 0 && leapfrog_steps > 0 && warm_up > 0 && draws >= 4,
+            "HMC needs a chain, a step, a warm-up and at least 4 draws"
+        );
+        require!(
+            chains
+                .saturating_mul(draws)
+                .saturating_mul(start.len().max(WATCHED * point.widths()[1]))
+                <= MAX_VALUES,
+            "{chains} chains of {draws} draws of {} parameters pass the limit of {MAX_VALUES} values; HMC is for small models",
+            start.len()
+        );
+        let network = Movable::new(device, &point, data.examples())?;
+        let batches = Batches::in_order(network.model.ends(), data, BATCH)?;
+        let mut chain = Chain {
+            network,
+            batches,
+            config,
+            random: Xoshiro256PlusPlus::seed_from_u64(Purpose::Prediction.key(seed, u64::MAX)),
+            scales: vec![1.0; start.len()],
+        };
+        let (mut all, mut report) = (
+            Self { point, values: Vec::new() },
+            HmcReport { acceptance: 0.0, step_sizes: Vec::new(), r_hat: 1.0 },
+        );
+        for _ in 0..chains {
+            let position = start
+                .iter()
+                .zip(chain.normals())
+                .map(|(&own, xi)| f64::from(own) + 0.1 * prior_scale.min(1.0) * xi)
+                .collect();
+            let mut current = chain.at(position)?;
+            require!(
+                current.energy.is_finite(),
+                "the model's likelihood on this data is not finite"
+            );
+            let step = chain.warm_up(&mut current)?;
+            report.step_sizes.push(step);
+            for _ in 0..draws {
+                report.acceptance += chain.advance(&mut current, step)? / (chains * draws) as f64;
+                all.values.extend(current.position.iter().map(|&own| own as f32));
+            }
+        }
+        let watched =
+            Vec::from_iter((0..data.examples() as u32).step_by(data.examples().div_ceil(WATCHED)));
+        let mut outputs = Vec::new();
+        all.run(device, &data.select(&watched)?, |_, own| outputs.push(own))?;
+        let series = |at: usize| Vec::from_iter(outputs.iter().map(|own| f64::from(own[at])));
+        report.r_hat =
+            (0..outputs[0].len()).map(|at| split_r_hat(&series(at), draws)).fold(1.0, f64::max);
+        Ok((all, report))
+    }
+
+    /// The network that the chains started from.
+    pub fn point(&self) -> &Snapshot {
+        &self.point
+    }
+
+    /// Each draw, chain by chain, laid out as [`Snapshot::flat`].
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[f32]> {
+        self.values.chunks(self.point.flat().len())
+    }
+
+    /// Visits each draw's outputs on each batch.
+    fn run(
+        &self,
+        device: &Device,
+        data: &Dataset,
+        mut visit: impl FnMut(std::ops::Range<usize>, Vec<f32>),
+    ) -> Result<()> {
+        let mut network = Movable::new(device, &self.point, data.examples())?;
+        let mut feed = Feed::new(
+            network.model.device(),
+            self.point.widths()[0],
+            self.point.preprocessing.as_ref(),
+            data,
+            None,
+            BATCH,
+        )?;
+        for start in (0..data.examples()).step_by(BATCH) {
+            let x = feed.batch(start..start + BATCH)?;
+            for draw in self.iter() {
+                network.set(draw.iter().copied())?;
+                network.tape.mean(&mut network.model, x)?;
+                visit(start..start + x.shape()[0], network.tape.outputs_to_vec()?);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn sample(
+        &self,
+        device: &Device,
+        data: &Dataset,
+        mixture: &mut Mixture,
+    ) -> Result<()> {
+        self.run(device, data, |examples, outputs| mixture.add_rows(examples, &outputs))
+    }
+
+    /// Saves them atomically, for [`Model::load`](super::Model::load).
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let (mut file, count) =
+            (ModelFile::of(self.point.clone(), path.as_ref())?, self.iter().len());
+        file.metadata.posterior = Some(PosteriorKind::Draws { count });
+        file.insert(
+            "posterior.draws".into(),
+            &[count, self.values.len() / count],
+            self.values.clone(),
+        );
+        file.write()
+    }
+
+    pub(super) fn from_file(mut file: ModelFile, count: usize) -> Result<Self> {
+        let point = file.take_model()?.point_estimate()?;
+        let values = file.take("posterior.draws", &[count, point.flat().len()])?;
+        if count == 0 || !values.iter().all(|own| own.is_finite()) {
+            return Err(file.problem("it has no draws, or one that is not finite"));
+        }
+        Ok(Self { point, values })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::split_r_hat;
+
+    #[test]
+    fn r_hat_sees_chains_that_disagree_and_chains_that_drift() {
+        let series = |shift: fn(usize) -> f64| {
+            Vec::from_iter((0..200).map(|at| (at % 2) as f64 + shift(at)))
+        };
+        assert!((split_r_hat(&series(|_| 0.0), 100) - 0.98f64.sqrt()).abs() < 1e-12);
+        assert!(split_r_hat(&series(|at| (at / 100) as f64), 100) > 1.5);
+        assert!(split_r_hat(&series(|at| (at / 50 % 2) as f64), 100) > 1.5);
+    }
+}

@@ -1,0 +1,382 @@
+//! Subnetwork linearised Laplace (Daxberger et al., 2021).
+
+use std::f64::consts::PI;
+use std::path::Path;
+
+use faer::linalg::triangular_solve::solve_lower_triangular_in_place;
+use faer::{Mat, MatRef, Par, Side};
+use rand::SeedableRng;
+use rand::rngs::Xoshiro256PlusPlus;
+use rand_distr::{Distribution, StandardNormal};
+
+use super::curvature::{self, Columns};
+use super::jacobian::axes;
+use super::moments::Mixture;
+use super::{Link, PredictOptions, Prediction, Selection, bisect};
+use crate::error::require;
+use crate::io::{ModelFile, PosteriorKind, Values};
+use crate::nn::Snapshot;
+use crate::{Dataset, Device, Error, Loss, Purpose, Result};
+
+/// The range in which a prior precision is tuned, in powers of ten.
+const DECADES: [i32; 2] = [-4, 6];
+
+/// The peak memory of fitting and saving, in f64 matrices of the subnetwork's size.
+const MATRICES: f64 = 5.0;
+
+/// The precision of the subnetwork's prior, which is N(0, 1/precision) for each weight.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum PriorPrecision<'a> {
+    /// The one that maximises the marginal likelihood.
+    #[default]
+    MarginalLikelihood,
+    /// The one of the lowest negative log-likelihood on this data, at four to a decade.
+    Validation(&'a Dataset),
+    /// This one.
+    Fixed(f64),
+}
+
+/// How to fit a [`Laplace`] posterior.
+#[derive(Clone, Copy, Debug)]
+pub struct LaplaceConfig<'a> {
+    /// The most weights in the subnetwork; 1,000 by default.
+    pub size: usize,
+    /// Which weights.
+    pub selection: Selection,
+    /// Their prior.
+    pub prior: PriorPrecision<'a>,
+    /// Fixes SWAG's walk.
+    pub seed: u64,
+}
+
+impl Default for LaplaceConfig<'_> {
+    fn default() -> Self {
+        Self { size: 1000, selection: <_>::default(), prior: <_>::default(), seed: 0 }
+    }
+}
+
+/// A full Gaussian over some weights of a trained network, which is linearised in them. The network's
+/// passes run on the device, and the f64 algebra on one thread of the host.
+#[derive(Clone, Debug)]
+pub struct Laplace {
+    point: Snapshot,
+    indices: Vec<u32>,
+    prior_precision: f64,
+    /// L, where the posterior's precision is L·Lᵀ.
+    factor: Mat<f64>,
+}
+
+fn check_memory(size: usize) -> Result<()> {
+    let (needed, mut system) = (MATRICES * 8.0 * (size as f64).powi(2), sysinfo::System::new());
+    system.refresh_memory();
+    let limit =
+        system.cgroup_limits().map_or(u64::MAX, |own| own.total_memory.saturating_sub(own.rss));
+    // A system that does not say what it has reports 0. Reserving finds a limit on the process.
+    let free =
+        Some(system.available_memory()).filter(|&free| free > 0).unwrap_or(u64::MAX).min(limit);
+    require!(
+        needed <= free as f64 && Vec::<u8>::new().try_reserve_exact(needed as usize).is_ok(),
+        "a subnetwork of {size} weights needs {:.1} GB of memory, which is more than is free; choose a smaller size",
+        needed / 1e9
+    );
+    Ok(())
+}
+
+fn check_indices(indices: &[u32], point: &Snapshot) -> Result<()> {
+    let count: usize = point.layers.iter().map(|(spec, _)| spec.flat_len()).sum();
+    require!(
+        indices.is_sorted_by(|a, b| a < b)
+            && indices.last().is_some_and(|&last| (last as usize) < count),
+        "a subnetwork needs rising indices below {count}"
+    );
+    check_memory(indices.len())
+}
+
+fn failed(error: impl std::fmt::Debug) -> Error {
+    Error::Invalid(format!(
+        "the posterior's precision cannot be factored ({error:?}); raise the prior precision"
+    ))
+}
+
+/// The outputs that stand for Gaussian ones, and the variances that stay with them.
+fn add_marginals(
+    mixture: &mut Mixture,
+    loss: Loss,
+    example: usize,
+    outputs: &[f32],
+    variances: &[f64],
+) {
+    if loss == Loss::SquaredError {
+        return mixture.add(example, outputs, Some(variances));
+    }
+    let probit = |(&y, variance): (&f32, &f64)| f64::from(y) / (1.0 + PI / 8.0 * variance).sqrt();
+    mixture.add(example, &Vec::from_iter(outputs.iter().zip(variances).map(probit)), None);
+}
+
+/// R, such that R·ξ has this covariance. Unlike a Cholesky factor, it exists if that is singular.
+fn root(covariance: MatRef<'_, f64>) -> Result<Mat<f64>> {
+    let eigen = covariance.self_adjoint_eigen(Side::Lower).map_err(failed)?;
+    Ok(Mat::from_fn(covariance.nrows(), covariance.nrows(), |i, j| {
+        eigen.U()[(i, j)] * eigen.S()[j].max(0.0).sqrt()
+    }))
+}
+
+fn mixture_of(point: &Snapshot, data: &Dataset) -> Result<Mixture> {
+    Mixture::new(data, point.widths()[1], &point.likelihood, point.preprocessing.as_ref())
+}
+
+/// Visits each batch's first example, its outputs, and its Jacobian transposed.
+fn linearise(
+    device: &Device,
+    point: &Snapshot,
+    indices: &[u32],
+    data: &Dataset,
+    mut visit: impl FnMut(usize, &[f32], &mut Mat<f64>) -> Result<()>,
+) -> Result<()> {
+    let mut columns = Columns::new(device, point, data, indices)?;
+    columns.network.batches().try_for_each(|batch| {
+        let outputs = columns.network.forward(batch.clone())?;
+        columns.pull(&axes(batch.len(), point.widths()[1], |_| 1.0))?;
+        visit(batch.start, &outputs, &mut columns.rows)
+    })
+}
+
+/// In the eigenvectors of the curvature, each precision's variances are one product.
+fn validate(
+    device: &Device,
+    point: &Snapshot,
+    indices: &[u32],
+    curvature: &Mat<f64>,
+    data: &Dataset,
+) -> Result<f64> {
+    let eigen = curvature.self_adjoint_eigen(Side::Lower).map_err(failed)?;
+    let grid: Vec<_> =
+        (4 * DECADES[0]..=4 * DECADES[1]).map(|step| 10f64.powf(f64::from(step) / 4.0)).collect();
+    let inverses =
+        Mat::from_fn(indices.len(), grid.len(), |i, j| (eigen.S()[i].max(0.0) + grid[j]).recip());
+    let (width, mut totals) = (point.widths()[1], vec![0.0; grid.len()]);
+    linearise(device, point, indices, data, |first, outputs, rows| {
+        let mut turned = rows.transpose() * eigen.U();
+        turned.col_iter_mut().flat_map(|col| col.iter_mut()).for_each(|own| *own *= *own);
+        let (variances, batch) = (
+            turned * &inverses,
+            data.select(&Vec::from_iter(first as u32..(first + outputs.len() / width) as u32))?,
+        );
+        totals.iter_mut().enumerate().try_for_each(|(j, total)| {
+            let mut mixture = mixture_of(point, &batch)?;
+            for (example, (outputs, variances)) in
+                outputs.chunks(width).zip(variances.col_as_slice(j).chunks(width)).enumerate()
+            {
+                add_marginals(&mut mixture, point.likelihood.loss(), example, outputs, variances);
+            }
+            mixture.finish().map(|own| *total += own.log_likelihood.iter().sum::<f64>())
+        })
+    })?;
+    Ok(grid
+        .into_iter()
+        .zip(totals)
+        .fold((0.0, f64::NEG_INFINITY), |best, next| if next.1 >= best.1 { next } else { best })
+        .0)
+}
+
+impl Laplace {
+    /// Chooses a subnetwork of the model's [point estimate](Snapshot::point_estimate), and fits it to
+    /// the training data. One too large for memory is refused before any work.
+    pub fn fit(
+        device: &Device,
+        model: &Snapshot,
+        data: &Dataset,
+        config: LaplaceConfig<'_>,
+    ) -> Result<Self> {
+        require!(config.size > 0, "a subnetwork needs a weight");
+        if matches!(config.selection, Selection::Variance | Selection::Swag) {
+            check_memory(config.size.min(model.flat().len()))?;
+        }
+        Self::fit_indices(
+            device,
+            model,
+            data,
+            &config.selection.choose(device, model, data, config.size, config.seed)?,
+            config.prior,
+        )
+    }
+
+    /// The same, for these rising places in [`Snapshot::flat`].
+    pub fn fit_indices(
+        device: &Device,
+        model: &Snapshot,
+        data: &Dataset,
+        indices: &[u32],
+        prior: PriorPrecision<'_>,
+    ) -> Result<Self> {
+        let point = model.point_estimate()?;
+        check_indices(indices, &point)?;
+        match prior {
+            PriorPrecision::Fixed(own) => {
+                require!(
+                    own.is_finite() && own > 0.0,
+                    "a prior precision must be positive, not {own}"
+                );
+            }
+            PriorPrecision::Validation(data) => {
+                crate::train::encode(data, &point.likelihood, point.widths()[1], None).map(drop)?
+            }
+            PriorPrecision::MarginalLikelihood => {}
+        }
+        let mut precision = curvature::whole(device, &point, data, indices)?;
+        require!(precision.is_all_finite(), "the network's gradients overflow on this data");
+        let prior_precision = match prior {
+            PriorPrecision::Fixed(own) => own,
+            PriorPrecision::Validation(data) => {
+                validate(device, &point, indices, &precision, data)?
+            }
+            // MacKay's condition: the precision times |θ|² is the number of well-determined directions.
+            PriorPrecision::MarginalLikelihood => {
+                let (curvatures, values) = (
+                    precision.self_adjoint_eigenvalues(Side::Lower).map_err(failed)?,
+                    point.flat(),
+                );
+                let squares: f64 =
+                    indices.iter().map(|&at| f64::from(values[at as usize]).powi(2)).sum();
+                let excess = |prior: f64| {
+                    prior * squares
+                        - curvatures
+                            .iter()
+                            .map(|own| own.max(0.0) / (own.max(0.0) + prior))
+                            .sum::<f64>()
+                };
+                10f64.powf(bisect(DECADES.map(f64::from), |decade| excess(10f64.powf(decade))))
+            }
+        };
+        (0..indices.len()).for_each(|i| precision[(i, i)] += prior_precision);
+        let factor = precision.llt(Side::Lower).map_err(failed)?.L().to_owned();
+        Ok(Self { point, indices: indices.into(), prior_precision, factor })
+    }
+
+    /// The network that it is centred on.
+    pub fn point(&self) -> &Snapshot {
+        &self.point
+    }
+
+    /// The subnetwork's places in [`Snapshot::flat`].
+    pub fn indices(&self) -> &[u32] {
+        &self.indices
+    }
+
+    /// The prior's precision.
+    pub fn prior_precision(&self) -> f64 {
+        self.prior_precision
+    }
+
+    /// The posterior's precision, row by row.
+    pub fn precision(&self) -> Vec<f64> {
+        (&self.factor * self.factor.transpose())
+            .col_iter()
+            .flat_map(|col| col.iter().copied())
+            .collect()
+    }
+
+    /// Variances and entropies come from samples of the logits, whatever the link.
+    pub(super) fn predict(
+        &self,
+        device: &Device,
+        data: &Dataset,
+        options: PredictOptions,
+    ) -> Result<Prediction> {
+        let (Self { point, .. }, width, loss) =
+            (self, self.point.widths()[1], self.point.likelihood.loss());
+        let samples = if loss == Loss::SquaredError { 0 } else { options.samples };
+        let (mut marginal, mut sampled) = (mixture_of(point, data)?, mixture_of(point, data)?);
+        let [mut xi, mut logits] = [(); 2].map(|()| vec![0.0; width]);
+        linearise(device, point, &self.indices, data, |first, outputs, rows| {
+            solve_lower_triangular_in_place(self.factor.as_ref(), rows.as_mut(), Par::Seq);
+            for (index, outputs) in outputs.chunks(width).enumerate() {
+                let (own, example) = (rows.subcols(index * width, width), first + index);
+                let variances: Vec<_> = own.col_iter().map(|col| col.squared_norm_l2()).collect();
+                add_marginals(&mut marginal, loss, example, outputs, &variances);
+                if samples == 0 {
+                    continue;
+                }
+                let root = root((own.transpose() * own).as_ref())?;
+                let mut random = Xoshiro256PlusPlus::seed_from_u64(
+                    Purpose::Prediction.key(options.seed, example as u64),
+                );
+                for _ in 0..samples {
+                    xi.fill_with(|| StandardNormal.sample(&mut random));
+                    for (i, (logit, &mean)) in logits.iter_mut().zip(outputs).enumerate() {
+                        *logit = f64::from(mean)
+                            + root.row(i).iter().zip(&xi).map(|(r, xi)| r * xi).sum::<f64>();
+                    }
+                    sampled.add(example, &logits, None);
+                }
+            }
+            Ok(())
+        })?;
+        if samples == 0 {
+            return marginal.finish();
+        }
+        let mut all = sampled.finish()?;
+        if options.link == Link::Probit {
+            Prediction {
+                mean: all.mean,
+                entropy: all.entropy,
+                log_likelihood: all.log_likelihood,
+                ..
+            } = marginal.finish()?;
+            all.mutual_information
+                .iter_mut()
+                .zip(&all.entropy)
+                .for_each(|(own, entropy)| *own = own.min(*entropy));
+        }
+        Ok(all)
+    }
+
+    /// Saves it atomically, for [`Model::load`](super::Model::load).
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let mut file = ModelFile::of(self.point.clone(), path.as_ref())?;
+        file.metadata.posterior =
+            Some(PosteriorKind::Laplace { prior_precision: self.prior_precision });
+        file.insert_indices("posterior.indices".into(), &self.indices);
+        let lower: Vec<_> = (0..self.indices.len())
+            .flat_map(|j| &self.factor.col_as_slice(j)[j..])
+            .copied()
+            .collect();
+        file.tensors.insert("posterior.factor".into(), (vec![lower.len()], Values::F64(lower)));
+        file.write()
+    }
+
+    pub(super) fn from_file(mut file: ModelFile, prior_precision: f64) -> Result<Self> {
+        let (point, indices) =
+            (file.take_model()?.point_estimate()?, file.take_indices("posterior.indices")?);
+        check_indices(&indices, &point).map_err(|error| file.problem(error))?;
+        let size = indices.len();
+        let factor = match file.tensors.remove("posterior.factor") {
+            Some((_, Values::F64(lower))) if lower.len() == size * (size + 1) / 2 => {
+                Some(Mat::from_fn(size, size, |i, j| {
+                    if i < j { 0.0 } else { lower[j * (2 * size - j - 1) / 2 + i] }
+                }))
+            }
+            _ => None,
+        };
+        let factor =
+            factor.filter(|own| own.is_all_finite() && (0..size).all(|i| own[(i, i)] > 0.0));
+        let factor = factor.ok_or_else(|| {
+            file.problem(format!("`posterior.factor` is not a Cholesky factor for {size} weights"))
+        })?;
+        Ok(Self { point, indices, prior_precision, factor })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn samples_have_the_covariance_and_not_that_of_the_transposed_factor() {
+        for correlation in [0.9, 1.0] {
+            let covariance = faer::mat![[1.0, correlation], [correlation, 1.0]];
+            let root = root(covariance.as_ref()).unwrap();
+            assert!((&root * root.transpose() - covariance).norm_max() < 1e-12);
+        }
+    }
+}

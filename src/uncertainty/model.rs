@@ -1,0 +1,179 @@
+//! Every kind of model, behind one way to load it and to predict with it.
+
+use std::path::Path;
+
+#[cfg(feature = "laplace")]
+use super::Laplace;
+use super::moments::Mixture;
+use super::{Draws, Prediction, monte_carlo};
+use crate::error::require;
+use crate::io::{ModelFile, PosteriorKind};
+use crate::nn::{Likelihood, Preprocessing, Snapshot};
+use crate::sparse::{Compact, Pruned};
+use crate::{Dataset, Device, Result, Sequential};
+
+/// The most samples in a prediction.
+pub const MAX_SAMPLES: u32 = 1 << 24;
+
+/// How a Laplace posterior's Gaussian logits become probabilities.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+pub enum Link {
+    /// Each logit is divided by sqrt(1 + pi * variance / 8)
+    #[default]
+    Probit,
+    /// The probabilities of samples are averaged
+    Sampling,
+}
+
+/// How to predict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PredictOptions {
+    /// Samples of each model's noise; 100 by default. With 0 a network runs its pruned mean, at the
+    /// device's precision. Samples are always computed in f32.
+    pub samples: u32,
+    /// Fixes the samples.
+    pub seed: u64,
+    /// For a Laplace posterior.
+    pub link: Link,
+}
+
+impl Default for PredictOptions {
+    fn default() -> Self {
+        Self { samples: 100, seed: 0, link: Link::default() }
+    }
+}
+
+/// Anything that a model file can hold.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Model {
+    /// A network of any method. Its samples use the local reparameterisation trick, or fresh masks.
+    Network(Snapshot),
+    /// It has no noise, and so no model variance.
+    Pruned(Pruned),
+    /// A Gaussian over a subnetwork.
+    #[cfg(feature = "laplace")]
+    Laplace(Laplace),
+    /// Every draw is used, whatever the number of samples.
+    Draws(Draws),
+}
+
+impl Model {
+    /// Reads any model file.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let mut file = ModelFile::read(path.as_ref())?;
+        match file.metadata.posterior {
+            None if file.metadata.pruned.is_some() => Pruned::from_file(file).map(Self::Pruned),
+            None => file.take_model().map(Self::Network),
+            Some(PosteriorKind::Draws { count }) => Draws::from_file(file, count).map(Self::Draws),
+            #[cfg(feature = "laplace")]
+            Some(PosteriorKind::Laplace { prior_precision }) => {
+                Laplace::from_file(file, prior_precision).map(Self::Laplace)
+            }
+            #[cfg(not(feature = "laplace"))]
+            Some(_) => Err(file.problem("a Laplace posterior needs the crate's `laplace` feature")),
+        }
+    }
+
+    /// The trainable network, or the point that a posterior was fitted around; or else the pruned one.
+    pub fn network(&self) -> Result<&Snapshot, &Pruned> {
+        match self {
+            Self::Network(own) => Ok(own),
+            Self::Pruned(own) => Err(own),
+            #[cfg(feature = "laplace")]
+            Self::Laplace(own) => Ok(own.point()),
+            Self::Draws(own) => Ok(own.point()),
+        }
+    }
+
+    /// What is done to raw examples.
+    pub fn preprocessing(&self) -> Option<&Preprocessing> {
+        self.network().map_or_else(Pruned::preprocessing, |own| own.preprocessing.as_ref())
+    }
+
+    /// What the outputs mean.
+    pub fn likelihood(&self) -> &Likelihood {
+        self.network().map_or_else(Pruned::likelihood, |own| &own.likelihood)
+    }
+
+    /// The widths of the input and of the output.
+    pub fn widths(&self) -> [usize; 2] {
+        self.network().map_or_else(|own| [own.features(), own.outputs()], Snapshot::widths)
+    }
+
+    fn mixture(&self, data: &Dataset) -> Result<Mixture> {
+        self.network().map_or(Ok(()), Snapshot::check)?;
+        Mixture::new(data, self.widths()[1], self.likelihood(), self.preprocessing())
+    }
+
+    /// Predicts for raw examples, whose targets may be [unknown](crate::data::Targets::Unknown).
+    /// The memory does not grow with the number of samples.
+    pub fn predict(
+        &self,
+        device: &Device,
+        data: &Dataset,
+        options: PredictOptions,
+    ) -> Result<Prediction> {
+        require!(
+            options.samples <= MAX_SAMPLES,
+            "a prediction can take at most {MAX_SAMPLES} samples"
+        );
+        let (mut mixture, all) = (self.mixture(data)?, 0..data.examples());
+        match self {
+            Self::Network(own) if options.samples == 0 => {
+                mixture.add_rows(all, &Sequential::from_snapshot(device, own)?.outputs_on(data)?)
+            }
+            Self::Network(own) => monte_carlo::sample(
+                device,
+                own,
+                data,
+                [options.samples.into(), options.seed],
+                &mut mixture,
+            )?,
+            Self::Pruned(own) => {
+                mixture.add_rows(all, &Compact::new(device, own.clone())?.outputs_on(data)?)
+            }
+            #[cfg(feature = "laplace")]
+            Self::Laplace(own) => return own.predict(device, data, options),
+            Self::Draws(own) => own.sample(device, data, &mut mixture)?,
+        }
+        mixture.finish()
+    }
+
+    /// The prediction of an ensemble, in which each model has an equal say.
+    pub fn predict_together(
+        models: &[Self],
+        device: &Device,
+        data: &Dataset,
+        options: PredictOptions,
+    ) -> Result<Prediction> {
+        let task = |model: &Self| {
+            (
+                model.widths(),
+                model.likelihood().loss(),
+                model.preprocessing().and_then(|own| own.columns.clone()),
+            )
+        };
+        require!(!models.is_empty(), "an ensemble needs a model");
+        for (number, model) in (1..).zip(models) {
+            require!(
+                task(model) == task(&models[0]),
+                "model {number} of the ensemble differs from the first in its features, classes or likelihood"
+            );
+        }
+        if let [only] = models {
+            return only.predict(device, data, options);
+        }
+        let mut mixture = models[0].mixture(data)?;
+        for (index, model) in (0..).zip(models) {
+            let seed = crate::Purpose::Prediction.key(options.seed, index);
+            mixture.add_prediction(&model.predict(
+                device,
+                data,
+                PredictOptions { seed, ..options },
+            )?);
+        }
+        mixture.finish()
+    }
+}
