@@ -108,7 +108,8 @@ KERNEL squared_error(const ScoreParams p) {
     if (!present(p.log_variance)) return make_float3(0.5f * square, square, residual);
     const float log_variance = at(p.log_variance, 0, col), precision = expf(-log_variance);
     if (present(p.shares)) at(p.shares, row, col) = 0.5f * p.factor * (1.0f - square * precision);
-    return make_float3(0.5f * (square * precision + log_variance + kLogTwoPi), square, residual * precision);
+    return make_float3(0.5f * (square * precision + log_variance + kLogTwoPi), square,
+                       residual * precision);
   });
 }
 

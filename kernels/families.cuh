@@ -51,7 +51,8 @@ struct AnyWeight {
       const float scale = p.prior_scale;
       return logf(scale) - half_log + 0.5f * (fmaf(theta, theta, s) / (scale * scale) - 1.0f);
     }
-    return (p.prior == kCubic ? fmaf(s, fmaf(s, fmaf(s, kC3, kC2), kC1), kC0) : kBoundConstant) - half_log;
+    return (p.prior == kCubic ? fmaf(s, fmaf(s, fmaf(s, kC3, kC2), kC1), kC0) : kBoundConstant) -
+           half_log;
   }
 
   // With the factor.

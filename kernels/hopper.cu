@@ -205,8 +205,8 @@ struct Hopper {
   }
 };
 
-#define PRODUCT(name, Op, E)                                                              \
-  extern "C" __global__ __launch_bounds__(3 * kGroupThreads, 1) void name##_hopper(    \
+#define PRODUCT(name, Op, E)                                                                      \
+  extern "C" __global__ __launch_bounds__(3 * kGroupThreads, 1) void name##_hopper(               \
       const Op<E, Linear>::Params p, const Schedule s, const __grid_constant__ TensorMaps maps) { \
     Hopper<Op<E, Linear>>::run(p, s, maps);                                                       \
   }

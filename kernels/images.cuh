@@ -61,7 +61,8 @@ struct ImageRow<Patches> : ImageRow<Planes> {
   DEVICE bool find(uint32_t col, uint32_t& index) const {
     const uint2 channel = divide(col, patches.taps), tap = divide(channel.y, patches.tap_width);
     uint32_t y, x;
-    const bool found = find_pixel(patches.y, corner.x, tap.x, y) & find_pixel(patches.x, corner.y, tap.y, x);
+    const bool found =
+        find_pixel(patches.y, corner.x, tap.x, y) & find_pixel(patches.x, corner.y, tap.y, x);
     index = channel.x * m.channel_pitch + (y * patches.x.size + x) * m.pixel_pitch;
     return found & inside & (col < m.cols);
   }
@@ -73,7 +74,8 @@ DEVICE Octet Octet::read(const Planes& m, uint32_t row, uint32_t col) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     if (uint32_t index; from.find(column(col, i), index)) {
-      octet.values[i] = m.dtype == kF32 ? from.element<float>(index) : unpack(m.dtype, from.element<uint16_t>(index)).x;
+      octet.values[i] = m.dtype == kF32 ? from.element<float>(index)
+                                        : unpack(m.dtype, from.element<uint16_t>(index)).x;
     }
   }
   return octet;

@@ -52,7 +52,8 @@ struct Forward {
           // The bias is added last, so that its load overlaps the noise.
           const Octet bias = present(p.bias) ? Octet::read<true>(p.bias, 0, col) : Octet{};
           if constexpr (E::kInput == Second::kSquare) {
-            const Draw sample = draw(second, normals(p.noise, p.noise.row_offset + row, p.group, col));
+            const Draw sample =
+                draw(second, normals(p.noise, p.noise.row_offset + row, p.group, col));
             y = y + sample.noise;
             if (present(p.r)) sample.r.write(p.r, row, col);
           } else if constexpr (E::kInput == Second::kProduct) {
@@ -106,12 +107,12 @@ struct BackwardWeight {
   template <class Sums>
   static DEVICE void epilogue(const Params& p, const Sums& sums) {
     sums.for_each_total(p.g.cols, [&](uint32_t row, float db) { finish_bias(p, row, db); });
-    sums.template for_each_octet<true>(p.g.cols, columns(p.x),
-                                       [&](uint32_t row, uint32_t col, const Octet& dw, Octet ds) {
-                                         if constexpr (E::kInput != Second::kSquare)
-                                           ds = present(p.weight_r) ? ds * Octet::read(p.weight_r, row, col) : Octet{};
-                                         finish_weights(p, row, col, dw, ds);
-                                       });
+    sums.template for_each_octet<true>(
+        p.g.cols, columns(p.x), [&](uint32_t row, uint32_t col, const Octet& dw, Octet ds) {
+          if constexpr (E::kInput != Second::kSquare)
+            ds = present(p.weight_r) ? ds * Octet::read(p.weight_r, row, col) : Octet{};
+          finish_weights(p, row, col, dw, ds);
+        });
   }
 };
 

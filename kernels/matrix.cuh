@@ -24,7 +24,8 @@ DEVICE uint32_t pack(DType dtype, float low, float high) {
 // One element of a matrix of any float type.
 template <bool kOnlyF32 = false>
 DEVICE float load(const Matrix& m, uint32_t row, uint32_t col) {
-  return kOnlyF32 || m.dtype == kF32 ? at(m, row, col) : unpack(m.dtype, at<uint16_t>(m, row, col)).x;
+  return kOnlyF32 || m.dtype == kF32 ? at(m, row, col)
+                                     : unpack(m.dtype, at<uint16_t>(m, row, col)).x;
 }
 
 template <bool kOnlyF32 = false>

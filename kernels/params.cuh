@@ -232,8 +232,8 @@ struct SparseLayer {
   uint32_t padding;
 };
 
-// `side` examples go together. A staged layer reads `from`, and writes `to` or, if that is null, `y`.
-// In shared memory the second buffer starts at row `second`.
+// `side` examples go together. A staged layer reads `from`, and writes `to` or, if that is null,
+// `y`. In shared memory the second buffer starts at row `second`.
 struct SparseParams {
   Matrix x, inputs, y;
   const float* from;

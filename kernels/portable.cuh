@@ -81,10 +81,12 @@ struct Portable {
                                                                    warp_row() + 16 * i, half);
       sums.template add_to_totals<Precision>(i, raw);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) Precision::mma(sums.values[0][i][j], left[0], right[j / 2][0], j % 2);
+      for (int j = 0; j < 4; ++j)
+        Precision::mma(sums.values[0][i][j], left[0], right[j / 2][0], j % 2);
       if constexpr (kProducts == 2) {
 #pragma unroll
-        for (int j = 0; j < 4; ++j) Precision::OfNoise::mma(sums.values[1][i][j], left[1], right[j / 2][1], j % 2);
+        for (int j = 0; j < 4; ++j)
+          Precision::OfNoise::mma(sums.values[1][i][j], left[1], right[j / 2][1], j % 2);
       }
     }
   }
@@ -92,6 +94,6 @@ struct Portable {
 
 #define PRODUCT(name, Op, E, Shapes, extent)                                                      \
   extern "C" __global__ __launch_bounds__(2 * extent, 1) void name(const Op<E, Shapes>::Params p, \
-                                                                   const Schedule s) { \
+                                                                   const Schedule s) {            \
     Portable<Op<E, Shapes>, extent>::run(p, s);                                                   \
   }

@@ -30,7 +30,9 @@ struct Bf16 {
 // A square of f16 overflows past 255, and a variance underflows, so the second product is in bf16.
 struct F16 : Bf16 {
   static DEVICE uint32_t times(float2 a, float2 b) { return pack(kBf16, a.x * b.x, a.y * b.y); }
-  static DEVICE uint32_t multiply(uint32_t a, uint32_t b) { return times(unpack(kF16, a), unpack(kBf16, b)); }
+  static DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
+    return times(unpack(kF16, a), unpack(kBf16, b));
+  }
   static DEVICE uint32_t square(uint32_t a) { return times(unpack(kF16, a), unpack(kF16, a)); }
   static DEVICE float total(uint32_t pair) { return unpack(kF16, pair).x + unpack(kF16, pair).y; }
 

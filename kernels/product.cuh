@@ -33,8 +33,9 @@ struct Side {
       if constexpr (kComputed) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-second.r[i] = kTiles == 2 ? Precision::multiply(raw.r[i], second.r[i]) : Precision::square(raw.r[i]);
-}
+          second.r[i] = kTiles == 2 ? Precision::multiply(raw.r[i], second.r[i])
+                                    : Precision::square(raw.r[i]);
+        }
       }
       fragments[1] = Precision::convert(second);
     }

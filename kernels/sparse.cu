@@ -20,19 +20,22 @@ DEVICE float picked(const SparseParams& p, uint32_t example, uint32_t j) {
 
 // One channel at one position. `read(value)` gives this lane's example's. The whole warp calls it.
 template <class Read>
-DEVICE float convolve(const SparseLayer& l, uint32_t side, uint32_t n, uint32_t y, uint32_t x, Read read) {
+DEVICE float convolve(const SparseLayer& l, uint32_t side, uint32_t n, uint32_t y, uint32_t x,
+                      Read read) {
   const uint32_t taps = l.y.taps * l.x.taps, first = n / l.group_outputs * l.group_inputs;
   const uint32_t end = min(l.offsets[n + 1], l.count);
   float sum = 0.0f;
 #pragma unroll 2
   for (uint32_t i = min(l.offsets[n], end) + threadIdx.x % 32 / side; i < end; i += 32 / side) {
-    uint32_t channel = min(l.columns[i], l.group_inputs * taps - 1), tap_y = 0, tap_x = 0, down, across;
+    uint32_t channel = min(l.columns[i], l.group_inputs * taps - 1), tap_y = 0, tap_x = 0, down,
+             across;
     if (taps > 1) tap_y = channel % taps / l.x.taps, tap_x = channel % l.x.taps, channel /= taps;
     if (find_pixel(l.y, y, tap_y, down) & find_pixel(l.x, x, tap_x, across)) {
       sum = fmaf(l.values[i], read(((first + channel) * l.y.size + down) * l.x.size + across), sum);
     }
   }
-  for (uint32_t distance = 16; distance >= side; distance /= 2) sum += __shfl_xor_sync(0xffffffffu, sum, distance);
+  for (uint32_t distance = 16; distance >= side; distance /= 2)
+    sum += __shfl_xor_sync(0xffffffffu, sum, distance);
   return sum + l.bias[n];
 }
 
@@ -44,7 +47,8 @@ DEVICE float output(const SparseLayer& l, uint32_t side, uint32_t index, Read re
 #pragma unroll 1
   for (uint32_t tap = 0, y, x; tap < l.pool_y.taps * l.pool_x.taps; ++tap) {
     if (!find_pixel(l.pool_y, position / l.pool_x.output, tap / l.pool_x.taps, y) ||
-        !find_pixel(l.pool_x, position % l.pool_x.output, tap % l.pool_x.taps, x)) continue;
+        !find_pixel(l.pool_x, position % l.pool_x.output, tap % l.pool_x.taps, x))
+      continue;
     const float value = convolve(l, side, index / positions, y, x, read);
     if (value > best.values[0] || value != value) best.values[0] = value;
   }
@@ -58,7 +62,8 @@ KERNEL sparse_network(const SparseParams p, const SparseLayers layers) {
   const uint32_t pitch = p.side | 1, lane = threadIdx.x % 32, own = lane % p.side;
   for (uint32_t first = blockIdx.x * p.side; first < p.x.rows; first += gridDim.x * p.side) {
     for (uint32_t i = threadIdx.x; i < p.picked * p.side; i += kBlockThreads) {
-      memory[i % p.picked * pitch + i / p.picked] = picked(p, min(first + i / p.picked, p.x.rows - 1), i % p.picked);
+      memory[i % p.picked * pitch + i / p.picked] =
+          picked(p, min(first + i / p.picked, p.x.rows - 1), i % p.picked);
     }
     __syncthreads();
 #pragma unroll
@@ -66,7 +71,8 @@ KERNEL sparse_network(const SparseParams p, const SparseLayers layers) {
       if (index >= p.layers) break;
       const uint32_t from = index % 2 * p.second, to = p.second - from;
       for (uint32_t j = threadIdx.x / 32; j < layers.all[index].outputs; j += kBlockThreads / 32) {
-        const float value = output(layers.all[index], p.side, j, [&](uint32_t k) { return memory[(from + k) * pitch + own]; });
+        const float value = output(layers.all[index], p.side, j,
+                                   [&](uint32_t k) { return memory[(from + k) * pitch + own]; });
         if (lane != own) continue;
         if (index + 1 < p.layers) {
           memory[(to + j) * pitch + own] = value;
@@ -84,15 +90,19 @@ DEVICE void write_staged(const SparseParams& p, uint32_t example, uint32_t j, fl
 }
 
 KERNEL sparse_pick(const SparseParams p) {
-  for_each_element(p.x.rows, p.picked, [&](uint32_t example, uint32_t j) { write_staged(p, example, j, picked(p, example, j)); });
+  for_each_element(p.x.rows, p.picked, [&](uint32_t example, uint32_t j) {
+    write_staged(p, example, j, picked(p, example, j));
+  });
 }
 
 KERNEL sparse_layer(const SparseParams p, const SparseLayers layers) {
   const uint32_t lane = threadIdx.x % 32, own = lane % p.side;
-  for_each_element<32>((p.x.rows + p.side - 1) / p.side, layers.all[0].outputs, [&](uint32_t tile, uint32_t j) {
-    const uint32_t example = tile * p.side + own;
-    const float* const column = p.from + min(example, p.x.rows - 1);
-    const float value = output(layers.all[0], p.side, j, [&](uint32_t k) { return column[uint64_t{k} * p.x.rows]; });
-    if (lane == own && example < p.x.rows) write_staged(p, example, j, value);
-  });
+  for_each_element<32>(
+      (p.x.rows + p.side - 1) / p.side, layers.all[0].outputs, [&](uint32_t tile, uint32_t j) {
+        const uint32_t example = tile * p.side + own;
+        const float* const column = p.from + min(example, p.x.rows - 1);
+        const float value = output(layers.all[0], p.side, j,
+                                   [&](uint32_t k) { return column[uint64_t{k} * p.x.rows]; });
+        if (lane == own && example < p.x.rows) write_staged(p, example, j, value);
+      });
 }

@@ -68,7 +68,8 @@ struct Tile {
     const uint32_t row = threadIdx.x % kTileRows;
     const ImageRow<Images> from(m, (kAlong ? first : depth) + row);
 #pragma unroll 1
-    for (uint32_t chunk = threadIdx.x / kTileRows; chunk < kRowChunks; chunk += kThreads / kTileRows) {
+    for (uint32_t chunk = threadIdx.x / kTileRows; chunk < kRowChunks;
+         chunk += kThreads / kTileRows) {
       uint32_t words[4] = {};
 #pragma unroll
       for (int i = 0; i < 4 * kPerWord; ++i) {

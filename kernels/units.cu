@@ -47,7 +47,8 @@ struct Winner {
 };
 
 // The largest value of one window. `plane` is the channel's first column.
-DEVICE Winner find_winner(const PoolParams& p, uint32_t row, uint32_t plane, uint32_t y, uint32_t x) {
+DEVICE Winner find_winner(const PoolParams& p, uint32_t row, uint32_t plane, uint32_t y,
+                          uint32_t x) {
   Winner best{__uint_as_float(0xff800000u), ~0u};
   for (uint32_t i = 0, down, across; i < p.kernel_size[0]; ++i) {
     if (!find_pixel(p.y_axis, y, i, down)) continue;
@@ -66,14 +67,18 @@ KERNEL max_pool(const PoolParams p) {
   const uint32_t positions = p.output[0] * p.output[1], pixels = p.y_axis.size * p.x_axis.size;
   for_each_element(p.out.rows, p.out.cols, [&](uint32_t row, uint32_t col) {
     const uint32_t position = col % positions;
-    store(p.out, row, col, find_winner(p, row, col / positions * pixels, position / p.output[1], position % p.output[1]).value);
+    store(p.out, row, col,
+          find_winner(p, row, col / positions * pixels, position / p.output[1],
+                      position % p.output[1])
+              .value);
   });
 }
 
 // The positions from `x` to before `y` are those whose windows span a pixel.
 DEVICE uint2 spanning(const Axis& axis, uint32_t taps, uint32_t positions, uint32_t pixel) {
   const uint32_t padded = pixel + axis.padding, reach = (taps - 1) * axis.dilation;
-  return make_uint2(padded > reach ? (padded - reach - 1) / axis.stride + 1 : 0, min(padded / axis.stride + 1, positions));
+  return make_uint2(padded > reach ? (padded - reach - 1) / axis.stride + 1 : 0,
+                    min(padded / axis.stride + 1, positions));
 }
 
 // Each pixel collects the gradients of the windows that it wins.

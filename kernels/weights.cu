@@ -7,9 +7,8 @@
 
 template <class Visit>
 DEVICE void for_each_weight(const PosteriorParams& p, Visit visit) {
-  for_each_element(p.theta.rows, p.theta.cols, [&](uint32_t row, uint32_t col) {
-    visit(AnyWeight(p, row, col), row, col);
-  });
+  for_each_element(p.theta.rows, p.theta.cols,
+                   [&](uint32_t row, uint32_t col) { visit(AnyWeight(p, row, col), row, col); });
 }
 
 KERNEL prepare(const PosteriorParams p) {
@@ -84,6 +83,7 @@ KERNEL update(const UpdateParams p) {
 
 KERNEL update_posterior(const UpdatePosteriorParams p) {
   for_each_element(p.d_theta.rows, p.d_theta.cols, [&](uint32_t row, uint32_t col) {
-    step_posterior<false>(p.update, row, col, Single{at(p.d_theta, row, col)}, Single{at(p.d_log_sigma2, row, col)});
+    step_posterior<false>(p.update, row, col, Single{at(p.d_theta, row, col)},
+                          Single{at(p.d_log_sigma2, row, col)});
   });
 }

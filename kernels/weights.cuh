@@ -126,8 +126,9 @@ DEVICE void step_posterior(const PosteriorStep& p, uint32_t row, uint32_t col, c
 #pragma unroll
   for (int i = 0; i < int(sizeof(Values) / sizeof(float)); ++i) {
     const Weight before(theta.value.values[i], log_sigma2.value.values[i]);
-    const float2 gradients =
-        before.add_kl_gradients(p.kl_weight, kChain ? before.chain(p.cutoff, dw.values[i], ds.values[i]) : make_float2(dw.values[i], ds.values[i]));
+    const float2 gradients = before.add_kl_gradients(
+        p.kl_weight, kChain ? before.chain(p.cutoff, dw.values[i], ds.values[i])
+                            : make_float2(dw.values[i], ds.values[i]));
     theta.step(p.step, p.theta, i, gradients.x);
     log_sigma2.step(p.step, p.log_sigma2, i, gradients.y);
     const float2 operands =
@@ -143,12 +144,14 @@ DEVICE void step_posterior(const PosteriorStep& p, uint32_t row, uint32_t col, c
 
 // The end of a weight gradient: it is stored, or else used at once.
 template <class Params>
-DEVICE void finish_weights(const Params& p, uint32_t row, uint32_t col, const Octet& dw, const Octet& ds) {
+DEVICE void finish_weights(const Params& p, uint32_t row, uint32_t col, const Octet& dw,
+                           const Octet& ds) {
   if constexpr (std::is_same_v<Params, BackwardWeightParams>) {
     if (!present(p.dw)) return step_posterior<true>(p.update, row, col, dw, ds);
   }
   const auto keep = [&](const Octet& values, const Matrix& m) {
-    (p.accumulate ? values + Octet::read<true>(m, row, col) : values).template write<true>(m, row, col);
+    (p.accumulate ? values + Octet::read<true>(m, row, col) : values)
+        .template write<true>(m, row, col);
   };
   keep(dw, p.dw);
   if (present(p.ds)) keep(ds, p.ds);

@@ -11,7 +11,7 @@ install() {
     [ "$(cat "$folder/.installed" 2>/dev/null)" = "$*" ] && return
     echo "installing into $folder: $*" >&2
     rm -rf "$folder"
-    PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check \
+    PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check --no-compile \
         --target "$folder" "$@"
     echo "$*" >"$folder/.installed"
 }
@@ -30,6 +30,18 @@ need_nvcc() {
     install target/cuda --no-deps nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 \
         nvidia-cuda-crt==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
     export NVCC=$PWD/target/cuda/nvidia/cu13/bin/nvcc
+}
+
+# Puts PyTorch (several GB) and what its tests use on PYTHONPATH.
+need_torch() {
+    install target/torch torch==2.16.0 numpy safetensors setuptools pytest==9.2.0 onnx==1.24.0 onnxruntime==1.32.0
+    export PYTHONPATH=$PWD/target/torch
+}
+
+# need_package MATURIN_ARGUMENTS...: builds the wheel, and installs it in target/package.
+need_package() {
+    rm -rf target/package
+    MATURIN_PEP517_ARGS="--locked $*" install target/package --no-deps ./bindings/python
 }
 
 # built FIELD CARGO_ARGUMENTS...: runs cargo, and prints that field of its messages about sparse-vd.

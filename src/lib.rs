@@ -58,3 +58,7 @@ compile_error!("sparse-vd needs a little-endian target");
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;

@@ -10,6 +10,7 @@ use sparse_vd::bench::Workload;
 use sparse_vd::conformance::Case;
 use sparse_vd::ops::{FillNoise, Forward, Sample};
 use sparse_vd::tensor::{Layout, Location};
+use sparse_vd::uncertainty::{Laplace, LaplaceConfig, Model, PredictOptions, Selection};
 use sparse_vd::{Activation, DType, Device, Error, Noise, Precision, View, ViewMut, conformance};
 use sparse_vd::{CudaOptions, Estimator, GpuPath, Tensor, TrainConfig};
 
@@ -48,7 +49,9 @@ needs_kernels! {
             // A forced path changes only the products on tensor cores.
             let applies = |case: &&Case| {
                 let is_product = (case.group() == "forward" || case.group().starts_with("backward")) && !case.name().contains("per-example");
-                options == CudaOptions::default() || is_product && (!case.is_large() || options.splits == NonZero::new(1))
+                // Large cases add nothing at tf32 and f16, which share their indexing with f32 and bf16.
+                let repeats = case.is_large() && matches!(precision, Precision::Tf32 | Precision::F16);
+                options == CudaOptions::default() && !repeats || is_product && (!case.is_large() || options.splits == NonZero::new(1))
             };
             let failure = |case: &Case| {
                 Some(format!("{precision} {options:?} {} {}: {}", case.group(), case.name(), case.run(&device).err()?))
@@ -67,6 +70,21 @@ needs_kernels! {
     fn a_small_network_follows_the_cpu_at_every_precision_and_on_hopper() {
         Precision::ALL.map(simulated).iter().for_each(common::assert_follows_the_cpu);
         common::assert_follows_the_cpu(&simulated_with(Precision::Bf16, forced(GpuPath::Hopper, 0)));
+    }
+
+    fn a_pruned_model_gives_the_masked_models_outputs() {
+        common::assert_pruning_keeps_the_outputs(&simulated(Precision::F32));
+    }
+
+    fn predictions_and_posteriors_are_the_cpus() {
+        let data = common::digits().1.select(&[0, 1, 2]).unwrap();
+        let [gpu, cpu] = [simulated(Precision::Bf16), common::cpu(1)].map(|device| {
+            let mut models = Vec::from_iter(common::methods()[..5].iter().map(|&method| Model::Network(common::network(&device, "cnn:2:6", method, &data).snapshot().unwrap())));
+            let laplace = Laplace::fit(&device, models[0].network().unwrap(), &data, LaplaceConfig { size: 20, selection: Selection::Magnitude, ..<_>::default() });
+            models.push(Model::Laplace(laplace.unwrap()));
+            Model::predict_together(&models, &device, &data, PredictOptions { samples: 4, ..<_>::default() }).unwrap().mean
+        });
+        assert!(gpu.iter().zip(&cpu).all(|(a, b)| (a - b).abs() < 1e-3), "{gpu:?}, not {cpu:?}");
     }
 
     fn a_lenet_step_is_one_graph_of_ten_kernels_and_nothing_else() {

@@ -1,6 +1,7 @@
 """Our step as a PyTorch user takes it, if the package is installed."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ import sparse_vd.torch as svd
 
 def model_of(problem: Problem) -> nn.Sequential:
     modules: list[nn.Module] = []
-    estimator = "per-example" if problem.per_example else "lrt"
+    estimator: Literal["per-example", "lrt"] = "per-example" if problem.per_example else "lrt"
     for index in range(0, len(problem.parameters), 3):
         theta, log_sigma2, bias = problem.parameters[index : index + 3]
         if theta.dim() == 4:
@@ -28,7 +29,9 @@ def model_of(problem: Problem) -> nn.Sequential:
 def stepper(problem: Problem, kl_in_loss: bool) -> Callable[[], object]:
     """The KL's gradient comes from `svd.kl` in the loss, or else from `svd.Adam` itself."""
     model, x = model_of(problem), problem.x.clone().requires_grad_(problem.wants_dx)
-    adam = svd.Adam(model, problem.learning_rate, kl_weight=0.0 if kl_in_loss else problem.kl_weight)
+    adam = svd.Adam(
+        model, problem.learning_rate, kl_weight=0.0 if kl_in_loss else problem.kl_weight
+    )
 
     def step() -> None:
         adam.zero_grad()

@@ -21,7 +21,19 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 from torch_model import noise_shapes
-from torch_steps import COMPILED, COMPILED_LAST, EAGER, EAGER_LAST, ONEDNN, WHOLE, WHOLE_LAST, WHOLE_ONEDNN, Problem, Stepper, Variant
+from torch_steps import (
+    COMPILED,
+    COMPILED_LAST,
+    EAGER,
+    EAGER_LAST,
+    ONEDNN,
+    WHOLE,
+    WHOLE_LAST,
+    WHOLE_ONEDNN,
+    Problem,
+    Stepper,
+    Variant,
+)
 
 LENET = (784, 300, 100, 10)
 PYTHON = "ours from Python"
@@ -51,7 +63,12 @@ def layer(inputs: int, outputs: int, batch: int) -> Case:
     return Case(f"{inputs}x{outputs}@{batch}", (inputs, outputs), batch)
 
 
-SUITE = [Case("lenet", LENET, 100), Case("lenet-5", (784, 10), 100, image=(1, 28, 28)), layer(1024, 1024, 256), layer(1024, 1024, 8)]
+SUITE = [
+    Case("lenet", LENET, 100),
+    Case("lenet-5", (784, 10), 100, image=(1, 28, 28)),
+    layer(1024, 1024, 256),
+    layer(1024, 1024, 8),
+]
 CPU_SUITE = [*SUITE, layer(1024, 1024, 2048), Case("lenet-per-example", LENET, 100, "per-example")]
 GPU_SUITE = [*SUITE, layer(4096, 4096, 256), layer(4096, 4096, 4096), layer(768, 3072, 8192)]
 
@@ -199,7 +216,9 @@ def interleave(timers: dict[str, Callable[[int], float]], count: int) -> dict[st
             name: statistics.median(row[name] / row["ours"] for row in rounds) for name in timers
         },
         "ratio_to_python": {
-            name: statistics.median(row[name] / row[PYTHON] for row in rounds) for name in timers if PYTHON in timers
+            name: statistics.median(row[name] / row[PYTHON] for row in rounds)
+            for name in timers
+            if PYTHON in timers
         },
     }
 
@@ -219,7 +238,7 @@ def measure_forward(size: int, ours: Ours) -> dict[str, Any]:
 
 def print_times(result: dict[str, Any]) -> None:
     for name, milliseconds in result["step_ms"].items():
-        line = f"  {name:<28}{milliseconds:10.3f} ms{result['ratio'][name]:8.2f}x"
+        line = f"  {name:<28}{milliseconds:10.4f} ms{result['ratio'][name]:8.2f}x"
         python = result["ratio_to_python"].get(name)
         print(line + (f"{python:8.2f}x Python's" if python else ""), flush=True)
 
@@ -242,7 +261,9 @@ def parse_case(text: str) -> Case:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", type=parse_case, help="lenet, lenet-5, or WIDTHxWIDTH...@BATCH")
+    parser.add_argument(
+        "cases", nargs="*", type=parse_case, help="lenet, lenet-5, or WIDTHxWIDTH...@BATCH"
+    )
     parser.add_argument("--worker", required=True, help="the peer-worker program")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=list(TOLERANCES), help="default: bf16 on a GPU")

@@ -32,7 +32,7 @@ _LIBRARY.impl("onednn", lambda x, w: x.new_empty((x.shape[0], w.shape[0])), "Met
 _onednn = torch.ops.peer.onednn
 
 
-class _OneDnnProduct(torch.autograd.Function):  # type: ignore[misc]
+class _OneDnnProduct(torch.autograd.Function):
     """x @ weights.T through oneDNN, which PyTorch does not use for f32 training by itself."""
 
     @staticmethod
@@ -54,7 +54,7 @@ def onednn_product(x: Tensor, weights: Tensor) -> Tensor:
     return _OneDnnProduct.apply(x, weights)
 
 
-class _KlGradient(torch.autograd.Function):  # type: ignore[misc]
+class _KlGradient(torch.autograd.Function):
     """Zero, with the gradient of Molchanov's fit. Like ours, a step never sums the KL itself."""
 
     @staticmethod

@@ -1,5 +1,7 @@
 //! Our side of the peer benchmark. `run.py` sends one JSON request a line, and reads one reply.
 
+mod queries;
+
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -37,6 +39,8 @@ struct Setup {
 enum Request {
     /// Replaces the workload.
     Setup(Setup),
+    /// Runs a saved model, on one thread.
+    Query(queries::Query),
     /// Times this many steps.
     Time(u64),
     /// Times this many forward passes of the first layer alone, noise included.
@@ -72,6 +76,10 @@ fn main() -> Result<(), Box<dyn Error>> {
                 let Rates { learning_rate, kl_weight } = workload.rates;
                 *current = Some((workload, setup.estimator));
                 json!({"device": device.description(), "learning_rate": learning_rate, "kl_weight": kl_weight})
+            }
+            (Request::Query(query), _) => {
+                let cpu = || Device::cpu_with(CpuOptions { threads: Some(1), simd: None });
+                query.answer(&if query.gpu { Device::cuda(0)? } else { cpu()? })?
             }
             (Request::Forward(passes), Some((workload, estimator))) => {
                 time_forward(workload, *estimator, passes)?.into()

@@ -9,7 +9,7 @@ use fearless_simd::{dispatch, f32x4, f32x8};
 use super::Cpu;
 use super::lanes::{LANES, Lanes, Register, load, prefetch, store, transpose};
 use super::math::activate;
-use super::scratch::{IMAGES, PATCHES, Scratch};
+use super::scratch::{IMAGES, PATCHES, SUMS, Scratch};
 use super::tiling::COPY_WORK;
 use crate::ops::{Convolution, Pooling, SparseForward, SparseLayer};
 use crate::{Activation, Result, View, ViewMut};
@@ -23,6 +23,40 @@ const SLACK: usize = 2 * SIDE_BY_SIDE;
 
 fn padded(of: &Convolution) -> [usize; 2] {
     [0, 1].map(|axis| of.input[axis + 1] + 2 * of.window.padding[axis])
+}
+
+/// The columns of the input that the first layer takes.
+#[derive(Clone, Copy)]
+struct Picks<'a> {
+    /// All of them, if there is no list.
+    inputs: Option<&'a [u32]>,
+    count: usize,
+    /// Runs of four columns that cover them: the first, and then the row that each goes to. Row
+    /// `count` takes those that are not wanted.
+    quads: &'a [[u32; 5]],
+}
+
+impl<'a> Picks<'a> {
+    fn column(self, index: usize, cols: usize) -> usize {
+        self.inputs.map_or(index, |all| (all[index] as usize).min(cols - 1))
+    }
+
+    /// There are at least four `cols`, and room for a run for each pick.
+    fn plan(&mut self, cols: usize, room: &'a mut [[u32; 5]]) {
+        let (mut runs, mut first, mut free) = (0, 0, usize::MAX);
+        for index in 0..self.count {
+            let column = self.column(index, cols);
+            if column < free || column >= first + 4 {
+                first = column.min(cols - 4);
+                room[runs] = [self.count as u32; 5];
+                room[runs][0] = first as u32;
+                runs += 1;
+            }
+            room[runs - 1][1 + column - first] = index as u32;
+            free = column + 1;
+        }
+        self.quads = &room[..runs];
+    }
 }
 
 impl Cpu {
@@ -42,7 +76,12 @@ impl Cpu {
             1 << (CACHED / widest.max(1)).clamp(8, SIDE_BY_SIDE).ilog2()
         };
         let inputs = inputs.map(|inputs| inputs.row(0));
-        let run = |x: View<'_>, y: ViewMut<'_>| dispatch!(self.level, simd => run(simd, x, inputs, layers, widest, y));
+        let (mut scratch, count) = (Scratch::take(&SUMS), inputs.map_or(x.shape()[1], <[_]>::len));
+        let mut picks = Picks { inputs, count, quads: &[] };
+        if y.shape()[0] > 1 && x.shape()[1] >= 4 {
+            picks.plan(x.shape()[1], bytemuck::cast_slice_mut(scratch.values(5 * count)?));
+        }
+        let run = |x: View<'_>, y: ViewMut<'_>| dispatch!(self.level, simd => run(simd, x, picks, layers, widest, y));
         if y.shape()[0] <= most {
             return run(x, y);
         }
@@ -58,7 +97,7 @@ impl Cpu {
 fn run<S: Simd>(
     simd: S,
     x: View<'_>,
-    inputs: Option<&[u32]>,
+    picks: Picks<'_>,
     layers: &[SparseLayer<'_>],
     widest: usize,
     mut y: ViewMut<'_>,
@@ -68,7 +107,7 @@ fn run<S: Simd>(
         return Ok(());
     }
     if layers.is_empty() {
-        (0..rows).for_each(|i| pick(x.row(i), inputs, y.row(i)));
+        (0..rows).for_each(|i| pick(x.row(i), picks.inputs, y.row(i)));
         return Ok(());
     }
     let (side, mut scratch) =
@@ -76,9 +115,9 @@ fn run<S: Simd>(
     let len = (widest * side).next_multiple_of(LANES) + SLACK;
     let (mut values, mut spare) = scratch.values(2 * len)?.split_at_mut(len);
     if side == 1 {
-        pick(x.row(0), inputs, values)
+        pick(x.row(0), picks.inputs, values)
     } else {
-        spread_out(simd, x, inputs, side, values)
+        spread_out(simd, x, picks, side, values)
     }
     for layer in layers {
         let of = &layer.convolution;
@@ -117,32 +156,23 @@ fn pick(row: &[f32], inputs: Option<&[u32]>, out: &mut [f32]) {
 
 /// Writes the picked columns of `x` as rows of `side` values. Missing examples repeat the last.
 #[inline(always)]
-fn spread_out<S: Simd>(simd: S, x: View<'_>, inputs: Option<&[u32]>, side: usize, out: &mut [f32]) {
-    let ([rows, cols], pitch) = (x.shape(), x.layout().pitch);
-    let (count, column) = (inputs.map_or(cols, <[_]>::len), |j: usize| {
-        inputs.map_or(j, |all| (all[j] as usize).min(cols - 1))
-    });
+fn spread_out<S: Simd>(simd: S, x: View<'_>, picks: Picks<'_>, side: usize, out: &mut [f32]) {
+    let ([rows, cols], pitch, count) = (x.shape(), x.layout().pitch, picks.count);
     assert!(out.len() >= (count + 1) * side && side.is_multiple_of(4));
     if cols < 4 {
-        return (0..count * side)
-            .for_each(|at| out[at] = x.row((at % side).min(rows - 1))[column(at / side)]);
+        return (0..count * side).for_each(|at| {
+            out[at] = x.row((at % side).min(rows - 1))[picks.column(at / side, cols)]
+        });
     }
     // Four examples at a time are read from start to end, which the prefetcher follows.
     for first in (0..side).step_by(4) {
-        let (sources, mut next) =
-            ([0, 1, 2, 3].map(|i| x.row::<f32>((first + i).min(rows - 1)).as_ptr()), 0);
-        while next < count {
-            // The row that each of four columns goes to. One past the last takes those unwanted.
-            let (start, mut places) = (column(next).min(cols - 4), [count; 4]);
-            for (offset, place) in places.iter_mut().enumerate() {
-                if next < count && column(next) == start + offset {
-                    (*place, next) = (next, next + 1);
-                }
-            }
+        let sources = [0, 1, 2, 3].map(|i| x.row::<f32>((first + i).min(rows - 1)).as_ptr());
+        for quad in picks.quads {
+            let [start, places @ ..] = quad.map(|own| own as usize);
             let mut block = [f32x4::splat(simd, 0.0); 4];
             for (row, source) in block.iter_mut().zip(sources) {
                 prefetch(source.wrapping_add(start + 4 * pitch));
-                // SAFETY: `start + 4` is at most the row's length.
+                // SAFETY: the plan keeps `start + 4` within the row's length.
                 *row =
                     f32x4::load_array(simd, unsafe { source.add(start).cast::<[f32; 4]>().read() });
             }

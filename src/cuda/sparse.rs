@@ -91,7 +91,7 @@ impl Cuda {
         if layers.is_empty() {
             return self.sparse("sparse_pick", plan::strided(batch * picked), p, &[]);
         }
-        // The layers' inputs take turns in two buffers.
+        // The layers' inputs take turns in two buffers, each aligned to 16 bytes.
         let [even, odd] = [0, 1].map(|first| {
             layers
                 .iter()
@@ -99,7 +99,8 @@ impl Cuda {
                 .step_by(2)
                 .map(|layer| layer.convolution.input.iter().product())
                 .max()
-                .unwrap_or(0)
+                .unwrap_or(0usize)
+                .next_multiple_of(4)
         });
         let bytes = |side: usize| size_of::<f32>() * (even + odd) * (side | 1);
         let multiprocessors = self.kernels.planner.multiprocessors;

@@ -140,7 +140,7 @@ impl Program {
                 let widest = specs.clone().map(Spec::inputs).max().filter(|_| gpu);
                 (
                     widest.map(|widest| (2 * widest).next_multiple_of(ALIGNMENT)),
-                    specs.last().map_or(self.layers[0].0.inputs(), Spec::outputs),
+                    specs.clone().next_back().map_or(self.layers[0].0.inputs(), Spec::outputs),
                 )
             }
         };

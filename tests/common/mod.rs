@@ -3,9 +3,13 @@
 
 use std::path::Path;
 
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
 use sparse_vd::data::{Features, Targets};
-use sparse_vd::nn::{Approximation, Correlation, Parameters, Sharing};
+use sparse_vd::nn::{Approximation, Correlation, Parameters, Sharing, Snapshot};
 use sparse_vd::optim::WarmUp;
+use sparse_vd::sparse::Pruned;
+use sparse_vd::uncertainty::{Model, PredictOptions};
 use sparse_vd::{
     Activation, Architecture, CpuOptions, Dataset, Device, Estimator, Method, Precision,
     Sequential, Split, TrainConfig, Trainer,
@@ -112,6 +116,58 @@ fn assert_same_curve(
             "{method:?}, {estimator} on {device:?} gives {got:?}, not {want:?}"
         );
     }
+}
+
+/// A network for the digits with biases, and with these shares of its layers' weights pruned.
+pub fn thinned(name: &str, sparsities: &[f64]) -> Snapshot {
+    let (data, mut random) = (digits().1, Xoshiro256PlusPlus::seed_from_u64(0));
+    let mut model = network(&cpu(1), name, Method::SparseVd, &data).snapshot().unwrap();
+    for ((_, own), &sparsity) in model.layers.iter_mut().zip(sparsities) {
+        own.spread
+            .iter_mut()
+            .flatten()
+            .for_each(|spread| *spread = if random.random_bool(sparsity) { 9.0 } else { -50.0 });
+        own.bias.iter_mut().flatten().for_each(|bias| *bias = random.random_range(-0.2..0.4));
+    }
+    Snapshot { preprocessing: Some(data.preprocessing()), ..model }
+}
+
+pub fn assert_pruning_keeps_the_outputs(device: &Device) {
+    let all = digits().1;
+    for (name, examples) in [("mlp:120,90", 37), ("mlp:120,90", 1), ("cnn:6,8:20", 9)] {
+        let data = all.select(&Vec::from_iter(0..examples)).unwrap();
+        for sparsities in [
+            [0.0; 4],
+            [0.8; 4],
+            [0.97, 0.9, 0.5, 0.5],
+            [0.9, 0.0, 0.9, 0.0],
+            [0.5, 1.0, 0.5, 0.5],
+            [1.0; 4],
+        ] {
+            let model = thinned(name, &sparsities);
+            let predict = |model: Model, device| {
+                model
+                    .predict(device, &data, PredictOptions { samples: 0, ..<_>::default() })
+                    .unwrap()
+                    .mean
+            };
+            let reference = Device::reference();
+            let (got, want) = (
+                predict(Model::Pruned(Pruned::new(&model).unwrap()), device),
+                predict(Model::Network(model), &reference),
+            );
+            assert!(
+                got.iter().zip(&want).all(|(a, b)| (a / b - 1.0).abs() < 1e-5),
+                "{name} at {sparsities:?} on {device:?}"
+            );
+        }
+    }
+}
+
+/// A model file of each kind, in each format that has been released.
+pub fn fixtures() -> Vec<std::path::PathBuf> {
+    let all = Path::new("tests/fixtures").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    all.filter(|path| path.extension().is_some_and(|own| own == "safetensors")).collect()
 }
 
 pub fn idx(dimensions: &[usize], bytes: &[u8]) -> Vec<u8> {

@@ -23,22 +23,44 @@ fn digits(split: Split, device: &Device) -> Result<(Tensor, Tensor)> {
 
 fn main() -> Result<()> {
     let device = Device::cuda_if_available(0)?;
-    let ((x, labels), (test_x, test_labels)) = (digits(Split::Train, &device)?, digits(Split::Test, &device)?);
-    let layers = [Layer::new(Spec::linear(64, 100), 0, &device)?, Layer::new(Spec::linear(100, 10), 1, &device)?];
-    let model = |x: &Tensor, train| layers[1].forward_t(&layers[0].forward_t(x, train)?.relu()?, train);
+    let ((x, labels), (test_x, test_labels)) =
+        (digits(Split::Train, &device)?, digits(Split::Test, &device)?);
+    let layers = [
+        Layer::new(Spec::linear(64, 100), 0, &device)?,
+        Layer::new(Spec::linear(100, 10), 1, &device)?,
+    ];
+    let model =
+        |x: &Tensor, train| layers[1].forward_t(&layers[0].forward_t(x, train)?.relu()?, train);
     let settings = ParamsAdamW { weight_decay: 0.0, ..ParamsAdamW::default() };
-    let (mut adam, examples) = (AdamW::new(layers.iter().flat_map(Layer::vars).collect(), settings)?, labels.elem_count());
+    let (mut adam, examples) =
+        (AdamW::new(layers.iter().flat_map(Layer::vars).collect(), settings)?, labels.elem_count());
 
     for (step, first) in (0..STEPS).zip((0..examples - BATCH).step_by(BATCH).cycle()) {
-        let nll = loss::cross_entropy(&model(&x.narrow(0, first, BATCH)?, true)?, &labels.narrow(0, first, BATCH)?)?;
-        let kl = ((layers[0].kl()? + layers[1].kl()?)? * (WarmUp::default().beta(step, STEPS) / examples as f64))?;
+        let nll = loss::cross_entropy(
+            &model(&x.narrow(0, first, BATCH)?, true)?,
+            &labels.narrow(0, first, BATCH)?,
+        )?;
+        let kl = ((layers[0].kl()? + layers[1].kl()?)?
+            * (WarmUp::default().beta(step, STEPS) / examples as f64))?;
         adam.set_learning_rate(4e-3 * RateSchedule::Linear.factor(step, STEPS));
         adam.backward_step(&(nll + kl)?)?;
     }
 
-    let wrong = model(&test_x, false)?.argmax(1)?.ne(&test_labels)?.to_dtype(candle_core::DType::F32)?.mean_all()?;
-    let masked: Vec<f32> = layers.iter().map(|layer| Ok(layer.values()?.masked(layer.spec()))).collect::<Result<Vec<_>>>()?.concat();
+    let wrong = model(&test_x, false)?
+        .argmax(1)?
+        .ne(&test_labels)?
+        .to_dtype(candle_core::DType::F32)?
+        .mean_all()?;
+    let masked: Vec<f32> = layers
+        .iter()
+        .map(|layer| Ok(layer.values()?.masked(layer.spec())))
+        .collect::<Result<Vec<_>>>()?
+        .concat();
     let kept = masked.iter().filter(|&&weight| weight != 0.0).count();
-    println!("{:.1}% error at {}x compression", 100.0 * wrong.to_scalar::<f32>()?, masked.len() / kept.max(1));
+    println!(
+        "{:.1}% error at {}x compression",
+        100.0 * wrong.to_scalar::<f32>()?,
+        masked.len() / kept.max(1)
+    );
     Ok(())
 }

@@ -31,15 +31,22 @@ pub fn allocate(device: &CudaDevice, shape: &Shape, dtype: DType) -> Result<Stor
 /// A device on candle's stream, and the workspace that must outlive it.
 pub fn device(own: &CudaDevice) -> Result<(Device, Storage)> {
     static KERNELS: Mutex<BTreeMap<usize, CudaKernels>> = Mutex::new(BTreeMap::new());
-    let (stream, mut all) = (own.cuda_stream(), KERNELS.lock().unwrap_or_else(PoisonError::into_inner));
+    let (stream, mut all) =
+        (own.cuda_stream(), KERNELS.lock().unwrap_or_else(PoisonError::into_inner));
     let ordinal = stream.context().ordinal();
     let kernels = match all.entry(ordinal) {
         Entry::Occupied(entry) => entry.into_mut(),
-        Entry::Vacant(entry) => entry.insert(CudaKernels::primary(ordinal, CudaOptions::default()).map_err(Error::wrap)?),
+        Entry::Vacant(entry) => entry
+            .insert(CudaKernels::primary(ordinal, CudaOptions::default()).map_err(Error::wrap)?),
     };
     // SAFETY: a workspace may hold anything.
-    let workspace = unsafe { own.alloc_uninit(&kernels.workspace_bytes().div_ceil(4).into(), DType::F32) }?;
-    let borrowed = BorrowedStream { stream: stream.cu_stream().addr(), workspace: NonZero::new(address(&workspace)?), salt: None };
+    let workspace =
+        unsafe { own.alloc_uninit(&kernels.workspace_bytes().div_ceil(4).into(), DType::F32) }?;
+    let borrowed = BorrowedStream {
+        stream: stream.cu_stream().addr(),
+        workspace: NonZero::new(address(&workspace)?),
+        salt: None,
+    };
     // SAFETY: candle uses the primary context, and frees the workspace in the stream's order. The
     // kernels are kept for good.
     Ok((unsafe { Device::on_stream(kernels, borrowed) }, Storage::Cuda(workspace)))

@@ -7,7 +7,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, ThreadId};
 
-use candle_core::{CpuStorage, CudaStorage, CustomOp3, DType, Layout, Result, Shape, Storage, Tensor, bail};
+use candle_core::{
+    CpuStorage, CudaStorage, CustomOp3, DType, Layout, Result, Shape, Storage, Tensor, bail,
+};
 
 use crate::memory::{Fresh, Target};
 
@@ -30,13 +32,33 @@ impl<B: Fn(&Tensor) -> Result<Three>> CustomOp3 for Node<B> {
         "sparse-vd"
     }
 
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout, _: &CpuStorage, _: &Layout, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        let Some((Storage::Cpu(storage), shape)) = self.take() else { bail!("the result is not on the CPU") };
+    fn cpu_fwd(
+        &self,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+    ) -> Result<(CpuStorage, Shape)> {
+        let Some((Storage::Cpu(storage), shape)) = self.take() else {
+            bail!("the result is not on the CPU")
+        };
         Ok((storage, shape))
     }
 
-    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout, _: &CudaStorage, _: &Layout, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
-        let Some((Storage::Cuda(storage), shape)) = self.take() else { bail!("the result is not on a GPU") };
+    fn cuda_fwd(
+        &self,
+        _: &CudaStorage,
+        _: &Layout,
+        _: &CudaStorage,
+        _: &Layout,
+        _: &CudaStorage,
+        _: &Layout,
+    ) -> Result<(CudaStorage, Shape)> {
+        let Some((Storage::Cuda(storage), shape)) = self.take() else {
+            bail!("the result is not on a GPU")
+        };
         Ok((storage, shape))
     }
 
@@ -52,18 +74,32 @@ pub fn attach(
     inputs: [Option<&Tensor>; 5],
     backward: impl Fn(&Tensor) -> Result<[Option<Tensor>; 5]> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    let Some(any) = inputs.into_iter().flatten().find(|input| input.track_op()) else { return Ok(output.into_tensor()) };
+    let Some(any) = inputs.into_iter().flatten().find(|input| input.track_op()) else {
+        return Ok(output.into_tensor());
+    };
     // candle runs a whole backward pass on one thread.
     let left: Arc<Mutex<HashMap<ThreadId, Three>>> = Arc::default();
     let (absent, shared) = (Tensor::zeros((), DType::F32, any.device())?, left.clone());
     let [a, b, c, d, e] = inputs.map(|input| input.unwrap_or(&absent));
-    let pick_up = move |_: &Tensor| Ok(shared.lock().unwrap_or_else(PoisonError::into_inner).remove(&thread::current().id()).unwrap_or_default());
-    let side = c.apply_op3(d, e, Node { output: Some(target.fresh((), DType::F32)?).into(), backward: pick_up })?;
+    let pick_up = move |_: &Tensor| {
+        Ok(shared
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .remove(&thread::current().id())
+            .unwrap_or_default())
+    };
+    let side = c.apply_op3(
+        d,
+        e,
+        Node { output: Some(target.fresh((), DType::F32)?).into(), backward: pick_up },
+    )?;
     let (zero, tracked) = (absent.clone(), side.track_op());
     let main = move |g: &Tensor| {
         let [a, b, c, d, e] = backward(g)?;
         if tracked {
-            left.lock().unwrap_or_else(PoisonError::into_inner).insert(thread::current().id(), (c, d, e));
+            left.lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .insert(thread::current().id(), (c, d, e));
         }
         Ok((a, b, Some(zero.clone())))
     };

@@ -41,14 +41,27 @@ pub struct Layer {
 impl Layer {
     /// The seed fixes the initial weights and the noise, so give each layer its own.
     pub fn new(spec: Spec, seed: u64, device: &Device) -> Result<Self> {
-        Self::from_values(spec, Parameters::initial(&spec, seed).map_err(Error::wrap)?, seed, device)
+        Self::from_values(
+            spec,
+            Parameters::initial(&spec, seed).map_err(Error::wrap)?,
+            seed,
+            device,
+        )
     }
 
     /// A layer with these values, such as those of a loaded model's [`Snapshot`](sparse_vd::nn::Snapshot).
     pub fn from_values(spec: Spec, values: Parameters, seed: u64, device: &Device) -> Result<Self> {
         values.check(&spec).map_err(Error::wrap)?;
-        let parameters = values.zip(spec.dimensions()).try_map(|(values, shape)| Var::from_vec(values, shape, device))?;
-        Ok(Self { spec, parameters, estimator: Estimator::default(), seed, calls: AtomicU64::new(0) })
+        let parameters = values
+            .zip(spec.dimensions())
+            .try_map(|(values, shape)| Var::from_vec(values, shape, device))?;
+        Ok(Self {
+            spec,
+            parameters,
+            estimator: Estimator::default(),
+            seed,
+            calls: AtomicU64::new(0),
+        })
     }
 
     /// The same layer under another estimator.
@@ -86,7 +99,8 @@ impl ModuleT for Layer {
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
         let call = self.calls.fetch_add(train.into(), Ordering::Relaxed);
         let draw = Draw { seed: self.seed, index: call as u32, row_offset: 0 };
-        let sampling = Sampling { estimator: self.estimator, draw, layer: (call >> 32) as usize, salt: 0 };
+        let sampling =
+            Sampling { estimator: self.estimator, draw, layer: (call >> 32) as usize, salt: 0 };
         forward(&self.spec, self.parameters(), x, train.then_some(sampling))
     }
 }

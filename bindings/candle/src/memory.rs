@@ -46,12 +46,26 @@ impl Target {
         static CPU: OnceLock<std::result::Result<Device, String>> = OnceLock::new();
         let (device, workspace) = match tensor.device() {
             candle_core::Device::Cpu => {
-                let options = || CpuOptions { threads: Some(candle_core::utils::get_num_threads()), simd: None };
-                (CPU.get_or_init(|| Device::cpu_with(options()).map_err(|error| error.to_string())).clone().map_err(Error::Msg)?, None)
+                let options = || CpuOptions {
+                    threads: Some(candle_core::utils::get_num_threads()),
+                    simd: None,
+                };
+                (
+                    CPU.get_or_init(|| {
+                        Device::cpu_with(options()).map_err(|error| error.to_string())
+                    })
+                    .clone()
+                    .map_err(Error::Msg)?,
+                    None,
+                )
             }
             #[cfg(feature = "cuda")]
-            candle_core::Device::Cuda(own) => crate::cuda::device(own).map(|(device, room)| (device, Some(room)))?,
-            other => bail!("sparse-vd runs on the CPU, and with its `cuda` feature on CUDA, not on {other:?}"),
+            candle_core::Device::Cuda(own) => {
+                crate::cuda::device(own).map(|(device, room)| (device, Some(room)))?
+            }
+            other => bail!(
+                "sparse-vd runs on the CPU, and with its `cuda` feature on CUDA, not on {other:?}"
+            ),
         };
         let precision = match tensor.dtype() {
             DType::F32 => Precision::F32,
@@ -59,7 +73,11 @@ impl Target {
             DType::F16 => Precision::F16,
             other => bail!("sparse-vd computes in f32, bf16 and f16, not {other:?}"),
         };
-        Ok(Self { device: device.with_precision(precision).map_err(Error::wrap)?, owner: tensor.device().clone(), _workspace: workspace })
+        Ok(Self {
+            device: device.with_precision(precision).map_err(Error::wrap)?,
+            owner: tensor.device().clone(),
+            _workspace: workspace,
+        })
     }
 
     pub fn fresh(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Fresh> {
@@ -79,7 +97,8 @@ impl Target {
     }
 
     fn layout(&self, address: u64, dtype: DType, len: usize, form: Form) -> Result<Layout> {
-        let [rows, cols] = form.unwrap_or([(len * size_of::<f32>() / ALIGNMENT).saturating_sub(1), ALIGNMENT]);
+        let [rows, cols] =
+            form.unwrap_or([(len * size_of::<f32>() / ALIGNMENT).saturating_sub(1), ALIGNMENT]);
         if rows.max(cols) > MAX_DIMENSION || form.is_some() && rows * cols != len {
             bail!("a tensor has {len} values, but should have {rows}x{cols}");
         }
@@ -95,7 +114,11 @@ impl Target {
         Ok(Layout { location: self.device.location(), address, dtype, rows, cols, pitch: cols })
     }
 
-    pub fn view<'a>(&self, Locked { tensor, storage }: &'a Locked<'_>, form: Form) -> Result<View<'a>> {
+    pub fn view<'a>(
+        &self,
+        Locked { tensor, storage }: &'a Locked<'_>,
+        form: Form,
+    ) -> Result<View<'a>> {
         if !(tensor.is_contiguous() && tensor.device().same_device(&self.owner)) {
             bail!("expected a contiguous tensor on {:?}, not {tensor:?}", self.owner);
         }
@@ -105,9 +128,11 @@ impl Target {
             Storage::Cuda(storage) => crate::cuda::address(storage)?,
             _ => bail!("sparse-vd takes f32 on the CPU, not {:?}", tensor.dtype()),
         };
-        let address = base + (tensor.layout().start_offset() * tensor.dtype().size_in_bytes()) as u64;
+        let address =
+            base + (tensor.layout().start_offset() * tensor.dtype().size_in_bytes()) as u64;
         // SAFETY: the layout lies within the tensor, and the lock keeps writers out.
-        self.layout(address, tensor.dtype(), tensor.elem_count(), form).map(|layout| unsafe { View::from_layout(layout) })
+        self.layout(address, tensor.dtype(), tensor.elem_count(), form)
+            .map(|layout| unsafe { View::from_layout(layout) })
     }
 
     pub fn view_mut<'a>(&self, fresh: &'a mut Fresh, form: Form) -> Result<ViewMut<'a>> {

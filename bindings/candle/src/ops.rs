@@ -25,7 +25,10 @@ impl Bound {
         spec.check().map_err(Error::wrap)?;
         let found = parameters.map(|own| own.dims().to_vec());
         if found != spec.dimensions() {
-            bail!("the parameters have the shapes {found:?}, but the layer needs {:?}", spec.dimensions());
+            bail!(
+                "the parameters have the shapes {found:?}, but the layer needs {:?}",
+                spec.dimensions()
+            );
         }
         Ok(Self { spec: *spec, parameters: parameters.try_map(Tensor::contiguous)? })
     }
@@ -34,14 +37,29 @@ impl Bound {
         self.parameters.as_ref().map(lock)
     }
 
-    fn views<'a>(&self, target: &Target, locked: &'a Parameters<Locked<'_>>) -> Result<Parameters<View<'a>>> {
-        locked.as_ref().zip(self.spec.shapes()).try_map(|(own, shape)| target.view(own, Some(shape)))
+    fn views<'a>(
+        &self,
+        target: &Target,
+        locked: &'a Parameters<Locked<'_>>,
+    ) -> Result<Parameters<View<'a>>> {
+        locked
+            .as_ref()
+            .zip(self.spec.shapes())
+            .try_map(|(own, shape)| target.view(own, Some(shape)))
     }
 
     /// Gradients that `write` fills.
-    fn gradients(&self, target: &Target, write: impl FnOnce(Parameters<ViewMut<'_>>) -> Result<()>) -> Result<Parameters<Tensor>> {
+    fn gradients(
+        &self,
+        target: &Target,
+        write: impl FnOnce(Parameters<ViewMut<'_>>) -> Result<()>,
+    ) -> Result<Parameters<Tensor>> {
         let mut all = self.spec.dimensions().try_map(|shape| target.fresh(shape, DType::F32))?;
-        write(all.as_mut().zip(self.spec.shapes()).try_map(|(own, shape)| target.view_mut(own, Some(shape)))?)?;
+        write(
+            all.as_mut()
+                .zip(self.spec.shapes())
+                .try_map(|(own, shape)| target.view_mut(own, Some(shape)))?,
+        )?;
         Ok(all.map(Fresh::into_tensor))
     }
 }
@@ -50,7 +68,12 @@ impl Bound {
 ///
 /// A linear layer takes any leading dimensions, and a convolution a batch of images. The parameters
 /// are f32, with the shapes of [`Spec::dimensions`]. On a GPU, `x` may also be bf16 or f16.
-pub fn forward(spec: &Spec, parameters: Parameters<&Tensor>, x: &Tensor, sampling: Option<Sampling>) -> Result<Tensor> {
+pub fn forward(
+    spec: &Spec,
+    parameters: Parameters<&Tensor>,
+    x: &Tensor,
+    sampling: Option<Sampling>,
+) -> Result<Tensor> {
     let (layer, x, target) = (Bound::new(spec, parameters)?, x.contiguous()?, Target::of(x)?);
     let rank = if spec.convolution().is_some() { 3 } else { 1 };
     let Some(leading) = x.dims().strip_suffix(&spec.input()[..rank]) else {
@@ -61,21 +84,39 @@ pub fn forward(spec: &Spec, parameters: Parameters<&Tensor>, x: &Tensor, samplin
     }
     let batch = leading.iter().product();
     let [inputs, outputs] = [spec.inputs(), spec.outputs()].map(|cols| Some([batch, cols]));
-    let sizes = spec.workspace_sizes(target.device.precision(), sampling.map(|own| own.estimator)).map(|size| size.shape(batch));
+    let sizes = spec
+        .workspace_sizes(target.device.precision(), sampling.map(|own| own.estimator))
+        .map(|size| size.shape(batch));
     let with_pass = {
         let (layer, x) = (layer.clone(), x.clone());
         move |target: &Target, run: &mut dyn FnMut(Pass<'_>) -> Result<()>| {
             let (parameters, x) = (layer.lock(), lock(&x));
-            run(Pass::new(&target.device, &layer.spec, layer.views(target, &parameters)?, target.view(&x, inputs)?, sampling).map_err(Error::wrap)?)
+            run(Pass::new(
+                &target.device,
+                &layer.spec,
+                layer.views(target, &parameters)?,
+                target.view(&x, inputs)?,
+                sampling,
+            )
+            .map_err(Error::wrap)?)
         }
     };
-    let (mut y, mut saved) = (target.fresh([leading, &spec.output()[..rank]].concat(), x.dtype())?, target.workspace(sizes[0])?);
-    with_pass(&target, &mut |pass| pass.forward(target.view_mut(&mut saved, None)?, target.view_mut(&mut y, outputs)?).map_err(Error::wrap))?;
+    let (mut y, mut saved) = (
+        target.fresh([leading, &spec.output()[..rank]].concat(), x.dtype())?,
+        target.workspace(sizes[0])?,
+    );
+    with_pass(&target, &mut |pass| {
+        pass.forward(target.view_mut(&mut saved, None)?, target.view_mut(&mut y, outputs)?)
+            .map_err(Error::wrap)
+    })?;
 
     let (saved, own, input) = (saved.into_tensor(), layer.clone(), x.clone());
     attach(&target, y, five(Some(&x), layer.parameters.as_ref()), move |g| {
         let (target, g) = (Target::of(&input)?, g.contiguous()?);
-        let (mut dx, mut scratch) = (input.track_op().then(|| target.fresh(input.shape(), input.dtype())).transpose()?, target.workspace(sizes[1])?);
+        let (mut dx, mut scratch) = (
+            input.track_op().then(|| target.fresh(input.shape(), input.dtype())).transpose()?,
+            target.workspace(sizes[1])?,
+        );
         let gradients = own.gradients(&target, |mut gradients| {
             with_pass(&target, &mut |pass| {
                 let (saved, g) = (lock(&saved), lock(&g));
@@ -96,27 +137,48 @@ pub fn forward(spec: &Spec, parameters: Parameters<&Tensor>, x: &Tensor, samplin
 
 /// A layer's KL divergence from its prior, as a sum: an f32 scalar.
 pub fn kl(spec: &Spec, parameters: Parameters<&Tensor>) -> Result<Tensor> {
-    let (layer, target, shape) = (Bound::new(spec, parameters)?, Target::of(parameters.theta)?, spec.kl_totals());
+    let (layer, target, shape) =
+        (Bound::new(spec, parameters)?, Target::of(parameters.theta)?, spec.kl_totals());
     if shape[0] == 0 {
         return Tensor::zeros((), DType::F32, parameters.theta.device());
     }
-    let (mut totals, mut workspace) = (target.fresh(&shape, DType::F64)?, target.fresh(&Kl::WORKSPACE, DType::F64)?);
-    let (room, out) = (target.view_mut(&mut workspace, Some(Kl::WORKSPACE))?, target.view_mut(&mut totals, Some(shape))?);
-    spec.kl(&target.device, layer.views(&target, &layer.lock())?, room, out).map_err(Error::wrap)?;
+    let (mut totals, mut workspace) =
+        (target.fresh(&shape, DType::F64)?, target.fresh(&Kl::WORKSPACE, DType::F64)?);
+    let (room, out) = (
+        target.view_mut(&mut workspace, Some(Kl::WORKSPACE))?,
+        target.view_mut(&mut totals, Some(shape))?,
+    );
+    spec.kl(&target.device, layer.views(&target, &layer.lock())?, room, out)
+        .map_err(Error::wrap)?;
 
     let (own, depends) = (layer.clone(), five(None, spec.kl_depends_on()));
     let mut inputs = five(None, layer.parameters.as_ref());
-    inputs.iter_mut().zip(depends).for_each(|(input, depends)| *input = input.filter(|_| depends == Some(true)));
+    inputs
+        .iter_mut()
+        .zip(depends)
+        .for_each(|(input, depends)| *input = input.filter(|_| depends == Some(true)));
     let totals = attach(&target, totals, inputs, move |g| {
         // Every total has the gradient of their sum. Reading a GPU's would wait for it.
-        let (target, g) = (Target::of(&own.parameters.theta)?, g.flatten_all()?.get(0)?.to_dtype(DType::F32)?);
+        let (target, g) =
+            (Target::of(&own.parameters.theta)?, g.flatten_all()?.get(0)?.to_dtype(DType::F32)?);
         let factor = if g.device().is_cpu() { g.to_scalar()? } else { 1.0 };
         let gradients = own.gradients(&target, |gradients| {
-            own.spec.kl_backward(&target.device, own.views(&target, &own.lock())?, factor, gradients, false).map_err(Error::wrap)
+            own.spec
+                .kl_backward(
+                    &target.device,
+                    own.views(&target, &own.lock())?,
+                    factor,
+                    gradients,
+                    false,
+                )
+                .map_err(Error::wrap)
         })?;
-        let scaled = gradients.try_map(|own| if g.device().is_cpu() { Ok(own) } else { own.broadcast_mul(&g) })?;
+        let scaled = gradients
+            .try_map(|own| if g.device().is_cpu() { Ok(own) } else { own.broadcast_mul(&g) })?;
         let mut all = five(None, scaled);
-        all.iter_mut().zip(depends).for_each(|(gradient, depends)| *gradient = gradient.take().filter(|_| depends == Some(true)));
+        all.iter_mut().zip(depends).for_each(|(gradient, depends)| {
+            *gradient = gradient.take().filter(|_| depends == Some(true))
+        });
         Ok(all)
     })?;
     totals.narrow(1, 0, 1)?.sum_all()?.to_dtype(DType::F32)

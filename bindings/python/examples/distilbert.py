@@ -25,7 +25,9 @@ def main() -> None:
     name = sys.argv[1] if len(sys.argv) > 1 else NAME
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForSequenceClassification.from_pretrained(name).to(device).eval()
-    batch = AutoTokenizer.from_pretrained(name)(list(REVIEWS), padding=True, return_tensors="pt").to(device)
+    batch = AutoTokenizer.from_pretrained(name)(
+        list(REVIEWS), padding=True, return_tensors="pt"
+    ).to(device)
     labels = torch.tensor(list(REVIEWS.values()), device=device)
 
     with torch.no_grad():

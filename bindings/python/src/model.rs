@@ -19,10 +19,10 @@ type Tensors = BTreeMap<String, (Vec<usize>, Flat)>;
 
 fn file_of(path: PathBuf, metadata: &str, tensors: Tensors) -> Result<ModelFile> {
     let copy = |(name, (dimensions, (address, len))): (String, (Vec<usize>, Flat))| {
-        // SAFETY: the package's promise.
         let values = if len == 0 {
             &[]
         } else {
+            // SAFETY: the package's promise.
             unsafe { std::slice::from_raw_parts(address as *const f32, len) }
         };
         (name, (dimensions, Values::F32(values.into())))

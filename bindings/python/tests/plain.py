@@ -1,6 +1,6 @@
 """Each method in plain float64 PyTorch.
 
-The noise is not a second copy of the generator. It is read off the layer itself, by running the same
+The noise has no second generator. It is read off the layer itself, by running the same
 key on parameters that make the output equal to the noise.
 """
 
@@ -37,7 +37,9 @@ def scrambled(layer):
 def close(got, want, tolerance=2e-5):
     want = want.detach().cpu().double()
     scale = max(float(want.abs().max()), 1.0) if want.numel() else 1.0
-    torch.testing.assert_close(got.detach().cpu().double(), want, rtol=tolerance, atol=tolerance * scale)
+    torch.testing.assert_close(
+        got.detach().cpu().double(), want, rtol=tolerance, atol=tolerance * scale
+    )
 
 
 def apply(layer, x, weights):
@@ -60,7 +62,11 @@ def variances(layer, own):
     if "rho" in own:
         return functional.softplus(own["rho"]) ** 2
     alpha = own["log_alpha"].exp()
-    return alpha.view(-1, *[1] * (own["weight"].dim() - 1)) * own["weight"] ** 2 if alpha.dim() == 1 else alpha * own["weight"] ** 2
+    return (
+        alpha.view(-1, *[1] * (own["weight"].dim() - 1)) * own["weight"] ** 2
+        if alpha.dim() == 1
+        else alpha * own["weight"] ** 2
+    )
 
 
 def probed(layer, x):
@@ -82,7 +88,9 @@ def probed(layer, x):
     mean = apply(layer, ones.double(), masked(layer, own))
     deviation = apply(layer, ones.double(), variances(layer, own)).sqrt()
     xi = torch.where(deviation > 0, (probe(ones).detach() - bias - mean) / deviation, 0)
-    return xi, bias / per_channel(layer, functional.softplus(own["bias_rho"])) if "bias_rho" in own else None
+    return xi, bias / per_channel(
+        layer, functional.softplus(own["bias_rho"])
+    ) if "bias_rho" in own else None
 
 
 def masked(layer, own):
@@ -104,11 +112,17 @@ def output(layer, own, x):
     xi, bias_xi = probed(layer, x)
     if bias_xi is not None:
         bias = bias + per_channel(layer, functional.softplus(own["bias_rho"])) * bias_xi
-    return apply(layer, x, masked(layer, own)) + bias + (apply(layer, x * x, variances(layer, own)) + 1e-300).sqrt() * xi
+    return (
+        apply(layer, x, masked(layer, own))
+        + bias
+        + (apply(layer, x * x, variances(layer, own)) + 1e-300).sqrt() * xi
+    )
 
 
 def molchanov(log_alpha):
-    return 0.63576 * torch.sigmoid(-1.87320 - 1.48695 * log_alpha) + 0.5 * functional.softplus(-log_alpha)
+    return 0.63576 * torch.sigmoid(-1.87320 - 1.48695 * log_alpha) + 0.5 * functional.softplus(
+        -log_alpha
+    )
 
 
 def kl(layer, own):
@@ -117,15 +131,28 @@ def kl(layer, own):
         return molchanov(own["log_sigma2"] - own["weight"].square().log()).sum()
     if method.name == "mean-field":
         prior = torch.distributions.Normal(0.0, method.prior_scale)
-        pairs = [(own[mean], own[rho]) for mean, rho in [("weight", "rho"), ("bias", "bias_rho")] if mean in own]
-        return sum(torch.distributions.kl_divergence(torch.distributions.Normal(mean, functional.softplus(rho)), prior).sum() for mean, rho in pairs)
+        pairs = [
+            (own[mean], own[rho])
+            for mean, rho in [("weight", "rho"), ("bias", "bias_rho")]
+            if mean in own
+        ]
+        return sum(
+            torch.distributions.kl_divergence(
+                torch.distributions.Normal(mean, functional.softplus(rho)), prior
+            ).sum()
+            for mean, rho in pairs
+        )
     if "log_alpha" not in own:
         return own["weight"].new_zeros(())
     log_alpha, alpha = own["log_alpha"], own["log_alpha"].exp()
     each = {
         "molchanov": molchanov(log_alpha),
         "bound": (0.5772156649 + math.log(2) - log_alpha) / 2,
-        "cubic": 0.672395 - log_alpha / 2 - 1.16145124 * alpha + 1.50204118 * alpha**2 - 0.58629921 * alpha**3,
+        "cubic": 0.672395
+        - log_alpha / 2
+        - 1.16145124 * alpha
+        + 1.50204118 * alpha**2
+        - 0.58629921 * alpha**3,
     }[method.kl]
     inputs = getattr(layer, "in_channels", own["weight"].shape[1])
     return each.mean() * (inputs if on_units(method) else own["weight"].numel())

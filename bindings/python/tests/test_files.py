@@ -31,8 +31,15 @@ def nll(model):
 
 def convolutional(threshold=-2.0, padding=1):
     model = nn.Sequential(
-        nn.Conv2d(2, 6, 3, padding=1), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(6, 4, (2, 1), padding=padding), nn.Tanh(), nn.Flatten(),
-        nn.Dropout(), nn.Sequential(nn.Linear(4 * (2 + 2 * padding) * (4 + 2 * padding), 9), nn.ReLU()), nn.Linear(9, 3, bias=False),
+        nn.Conv2d(2, 6, 3, padding=1),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Conv2d(6, 4, (2, 1), padding=padding),
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.Dropout(),
+        nn.Sequential(nn.Linear(4 * (2 + 2 * padding) * (4 + 2 * padding), 9), nn.ReLU()),
+        nn.Linear(9, 3, bias=False),
     )
     model = scrambled(svd.convert(model, threshold=threshold)).eval()
     # A dead channel, and a constant one.
@@ -42,7 +49,11 @@ def convolutional(threshold=-2.0, padding=1):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--model mlp:20 --threshold 1", "--model cnn:3:8 --method mean-field", "--model mlp:9 --method variational-dropout --noise correlated"],
+    [
+        "--model mlp:20 --threshold 1",
+        "--model cnn:3:8 --method mean-field",
+        "--model mlp:9 --method variational-dropout --noise correlated",
+    ],
 )
 def test_a_file_goes_from_the_command_line_to_pytorch_and_back(flags, command, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
@@ -67,7 +78,11 @@ def test_the_command_line_scores_a_model_from_pytorch(method, command, tmp_path)
 
 
 def test_a_gaussian_likelihood_is_saved(tmp_path):
-    svd.save(nn.Sequential(svd.Linear(3, 2)), tmp_path / "model", likelihood=svd.GaussianLikelihood(2, 0.3))
+    svd.save(
+        nn.Sequential(svd.Linear(3, 2)),
+        tmp_path / "model",
+        likelihood=svd.GaussianLikelihood(2, 0.3),
+    )
     close(svd.load(tmp_path / "model").likelihood.log_variance.exp(), torch.tensor([0.09, 0.09]))
 
 
@@ -99,7 +114,9 @@ def test_a_pruned_model_gives_the_masked_outputs(threshold, padding, device):
 
 def test_any_model_is_pruned_layer_by_layer(device):
     block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-    model = scrambled(svd.convert(nn.Sequential(nn.Linear(5, 8), nn.GELU(), block))).to(device).eval()
+    model = (
+        scrambled(svd.convert(nn.Sequential(nn.Linear(5, 8), nn.GELU(), block))).to(device).eval()
+    )
     small, x = svd.prune(model, threshold=-1.0), torch.randn(2, 3, 5).to(device)
     assert isinstance(small[2].linear1, svd.Pruned) and isinstance(model[0], svd.Linear)
     for layer in model[0], block.linear1, block.linear2:
@@ -127,4 +144,6 @@ def test_the_command_lines_onnx_takes_raw_examples(command, tmp_path):
     trained = command("train", "--model", "mlp:20", "--epochs", 100, "--out", tmp_path / "model")
     command("prune", tmp_path / "model", "--onnx", path)
     run = runtime.InferenceSession(path).run
-    assert nll(lambda x: torch.from_numpy(run(None, {"input": x.numpy()})[0])) == pytest.approx(trained["nll"], 1e-5)
+    assert nll(lambda x: torch.from_numpy(run(None, {"input": x.numpy()})[0])) == pytest.approx(
+        trained["nll"], 1e-5
+    )

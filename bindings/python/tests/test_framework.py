@@ -43,14 +43,25 @@ def filled_memory():
 def test_opcheck_passes(method, device, filled_memory):
     ops, model = torch.ops.sparse_vd, network(device, method=method)
     for layer, x in [(model[0], images(device)), (model[3], torch.randn(5, 16).to(device))]:
-        key, parameters = torch.tensor(5).to(device), [own.detach() for own in layer.slots() if own is not None]
+        key, parameters = (
+            torch.tensor(5).to(device),
+            [own.detach() for own in layer.slots() if own is not None],
+        )
         for noise in key, None:
-            torch.library.opcheck(ops.layer, (x.requires_grad_(), *layer.slots(), noise, layer._config, -1))
+            torch.library.opcheck(
+                ops.layer, (x.requires_grad_(), *layer.slots(), noise, layer._config, -1)
+            )
         y, saved = ops.layer(x, *layer.slots(), key, layer._config, -1)
-        torch.library.opcheck(ops.layer_backward, (y.detach(), saved, x.detach(), parameters, key, layer._config, -1, [True, True]))
+        torch.library.opcheck(
+            ops.layer_backward,
+            (y.detach(), saved, x.detach(), parameters, key, layer._config, -1, [True, True]),
+        )
         if layer._spreads:
             torch.library.opcheck(ops.kl, (*layer.slots(), layer._config))
-            torch.library.opcheck(ops.kl_backward, (torch.ones(2, dtype=torch.float64).to(device), parameters, layer._config))
+            torch.library.opcheck(
+                ops.kl_backward,
+                (torch.ones(2, dtype=torch.float64).to(device), parameters, layer._config),
+            )
 
 
 def test_it_compiles_with_no_graph_break(device):
@@ -69,7 +80,9 @@ def test_it_compiles_with_no_graph_break(device):
 
 def test_new_keys_and_batch_sizes_do_not_keep_compiling():
     model, graphs = network("cpu"), []
-    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled = torch.compile(
+        model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
     for step in range(12):
         svd.set_noise(model, step, step)
         compiled(images("cpu", 2 + step))

@@ -17,7 +17,10 @@ def check(layer, x, device, tolerance=5e-5):
     g = torch.randn(y.shape)
     ((y * g.to(device)).sum() + 0.3 * svd.kl(layer)).backward()
 
-    own = {name: values.detach().cpu().double().requires_grad_() for name, values in layer.named_parameters()}
+    own = {
+        name: values.detach().cpu().double().requires_grad_()
+        for name, values in layer.named_parameters()
+    }
     wide = x.detach().cpu().double().requires_grad_()
     want = plain.output(layer, own, wide)
     ((want * g).sum() + 0.3 * plain.kl(layer, own)).backward()
@@ -53,7 +56,11 @@ def test_a_random_convolution_matches(seed, device):
 @pytest.mark.parametrize("padding", ["same", "valid", 2])
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "circular"])
 def test_every_padding_matches(padding, mode, device):
-    check(svd.Conv2d(2, 3, (3, 4), padding=padding, padding_mode=mode), torch.randn(2, 2, 6, 7), device)
+    check(
+        svd.Conv2d(2, 3, (3, 4), padding=padding, padding_mode=mode),
+        torch.randn(2, 2, 6, 7),
+        device,
+    )
 
 
 @pytest.mark.parametrize(
@@ -113,5 +120,12 @@ def test_autocast_keeps_large_inputs_and_small_variances(dtype, device):
 
 
 def test_the_gaussian_likelihood_is_the_normal_density():
-    likelihood, outputs, targets = svd.GaussianLikelihood(3, 0.5), torch.randn(7, 3), torch.randn(7, 3)
-    close(likelihood(outputs, targets), -torch.distributions.Normal(outputs, 0.5).log_prob(targets).sum(1).mean())
+    likelihood, outputs, targets = (
+        svd.GaussianLikelihood(3, 0.5),
+        torch.randn(7, 3),
+        torch.randn(7, 3),
+    )
+    close(
+        likelihood(outputs, targets),
+        -torch.distributions.Normal(outputs, 0.5).log_prob(targets).sum(1).mean(),
+    )

@@ -7,11 +7,11 @@ use libloading::Library;
 
 use crate::Traffic;
 
-/// The stand-in driver, which cargo builds beside the running test. Put it in a child process's
+/// The stand-in driver, which cargo builds with the running test. Put it in a child process's
 /// `LD_PRELOAD`.
 pub fn library_path() -> PathBuf {
     let test = std::env::current_exe().expect("a test knows its own path");
-    test.with_file_name(libloading::library_filename("gpu_sim"))
+    test.with_file_name("../deps").join(libloading::library_filename("gpu_sim"))
 }
 
 /// Calls to the driver.

@@ -19,7 +19,7 @@ SIDE = 64
 LAYOUTS = {"forward": (True, True), "input": (True, False), "weight": (False, False)}
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def product(
     left: tl.tensor,
     right: tl.tensor,
@@ -43,7 +43,7 @@ def product(
     tl.store(out + i * cols + j, sums)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def mapped_product(
     left: tl.tensor,
     right: tl.tensor,

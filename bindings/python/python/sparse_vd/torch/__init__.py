@@ -14,12 +14,39 @@ from ._adam import Adam
 from ._files import load, save
 from ._layers import Conv2d, Layer, Linear
 from ._likelihood import GaussianLikelihood
-from ._methods import BinaryDropout, Dense, GaussianDropout, MeanField, Method, SparseVD, VariationalDropout
+from ._methods import (
+    BinaryDropout,
+    Dense,
+    GaussianDropout,
+    MeanField,
+    Method,
+    SparseVD,
+    VariationalDropout,
+)
 from ._models import compression, convert, kl, set_noise
 from ._network import Network
 from ._pruned import Pruned, prune
 
 __all__ = [
-    "Adam", "BinaryDropout", "Conv2d", "Dense", "GaussianDropout", "GaussianLikelihood", "Layer", "Linear", "MeanField", "Method",
-    "Network", "Pruned", "SparseVD", "VariationalDropout", "compression", "convert", "kl", "load", "prune", "save", "set_noise",
+    "Adam",
+    "BinaryDropout",
+    "Conv2d",
+    "Dense",
+    "GaussianDropout",
+    "GaussianLikelihood",
+    "Layer",
+    "Linear",
+    "MeanField",
+    "Method",
+    "Network",
+    "Pruned",
+    "SparseVD",
+    "VariationalDropout",
+    "compression",
+    "convert",
+    "kl",
+    "load",
+    "prune",
+    "save",
+    "set_noise",
 ]

@@ -32,13 +32,18 @@ def _entry(module: nn.Module) -> dict[str, Any]:
     kind = type(module)
     if kind in (nn.ReLU, nn.Tanh):
         return {"type": kind.__name__.lower()}
-    if kind is nn.Identity or (kind is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1)):
+    if kind is nn.Identity or (
+        kind is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1)
+    ):
         return {"type": "flatten"}
     if kind is nn.Dropout:
         return {"type": "dropout", "rate": module.p}
     if kind is nn.MaxPool2d and not (module.ceil_mode or module.return_indices):
         sizes = {name: getattr(module, name) for name in WINDOW}
-        return {"type": "max_pool2d"} | {name: [size] * 2 if isinstance(size, int) else list(size) for name, size in sizes.items()}
+        return {"type": "max_pool2d"} | {
+            name: [size] * 2 if isinstance(size, int) else list(size)
+            for name, size in sizes.items()
+        }
     if isinstance(module, Layer) and not (isinstance(module, Conv2d) and module.pads_first()):
         return module.entry()
     raise Unsupported(f"a model file cannot hold {module}")
@@ -69,27 +74,41 @@ class Chain:
         if not self.tensors:
             self.takes_images = self.gives_images = images
         if images != self.gives_images:
-            raise Unsupported(f"module {place} is out of place: convolutions come first, and then a Flatten")
+            raise Unsupported(
+                f"module {place} is out of place: convolutions come first, and then a Flatten"
+            )
         names = _ops.compiled(layer._config, ()).names
         for name in names:
             values = getattr(layer, name).detach()
-            self.tensors[f"{place}.{name}"] = values.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
+            self.tensors[f"{place}.{name}"] = values.to(
+                "cpu", torch.float32, copy=True, memory_format=torch.contiguous_format
+            )
 
     def fits_a_file(self) -> bool:
-        """Whether each activation and pooling has a layer of its own, and the last has no activation."""
+        """Whether each activation and pooling has its own layer, and the last layer is bare."""
         letters = {"linear": "l", "conv2d": "c", "relu": "a", "tanh": "a", "max_pool2d": "p"}
         word = "".join(letters.get(entry["type"], "") for entry in self.entries)
-        return re.fullmatch(r"(c(ap?|pa?)?)*(la?)*", word) is not None and "a" not in re.split("[cl]", word)[-1]
+        return (
+            re.fullmatch(r"(c(ap?|pa?)?)*(la?)*", word) is not None
+            and "a" not in re.split("[cl]", word)[-1]
+        )
 
     def describe(self, image: Sequence[int] | None, **metadata: Any) -> tuple[str, Any]:
         """The metadata and the tensors for the native module. `image` is an input's shape."""
         if self.takes_images and (image is None or len(image) != 3):
-            raise ValueError("a convolution needs `input_shape`: one input's channels, height and width")
+            raise ValueError(
+                "a convolution needs `input_shape`: one input's channels, height and width"
+            )
         architecture, sides = [], list(map(int, image or ()))[1:]
         for entry in self.entries:
-            architecture.append(entry | {"input": entry["input"] + sides} if "input" in entry else entry)
+            architecture.append(
+                entry | {"input": entry["input"] + sides} if "input" in entry else entry
+            )
             if "kernel_size" in entry:
                 axes = zip(sides, *(entry[name] for name in WINDOW), strict=False)
-                sides = [max((side + 2 * pad - (taps - 1) * gap - 1) // step + 1, 0) for side, taps, step, pad, gap in axes]
+                sides = [
+                    max((side + 2 * pad - (taps - 1) * gap - 1) // step + 1, 0)
+                    for side, taps, step, pad, gap in axes
+                ]
         tensors = {name: (list(own.shape), flat(own)) for name, own in self.tensors.items()}
         return json.dumps({"architecture": architecture, "preprocessing": None} | metadata), tensors

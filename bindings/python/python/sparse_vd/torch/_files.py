@@ -18,7 +18,13 @@ from ._network import Ends, Likelihood, Network
 from ._pruned import Pruned
 
 
-def save(model: nn.Module, path: str | PathLike[str], *, input_shape: Sequence[int] | None = None, likelihood: Likelihood | None = None) -> None:
+def save(
+    model: nn.Module,
+    path: str | PathLike[str],
+    *,
+    input_shape: Sequence[int] | None = None,
+    likelihood: Likelihood | None = None,
+) -> None:
     """Writes a `torch.nn.Sequential`, or a pruned one, atomically.
 
     It may hold linear and convolution layers, ReLU, Tanh, MaxPool2d, Flatten, and Dropout before a
@@ -35,12 +41,29 @@ def save(model: nn.Module, path: str | PathLike[str], *, input_shape: Sequence[i
 def _module(entry: dict[str, Any]) -> nn.Module:
     window: Any = {name: tuple(entry[name]) for name in WINDOW if name in entry}
     if "method" not in entry:
-        plain = {"relu": nn.ReLU, "tanh": nn.Tanh, "flatten": nn.Flatten, "max_pool2d": nn.MaxPool2d}
+        plain = {
+            "relu": nn.ReLU,
+            "tanh": nn.Tanh,
+            "flatten": nn.Flatten,
+            "max_pool2d": nn.MaxPool2d,
+        }
         return nn.Dropout(entry["rate"]) if "rate" in entry else plain[entry["type"]](**window)
-    options: Options = {"method": method_named(**entry["method"]), "threshold": entry["pruning"]["threshold"], "mask_in_training": entry["pruning"]["in_training"]}
+    options: Options = {
+        "method": method_named(**entry["method"]),
+        "threshold": entry["pruning"]["threshold"],
+        "mask_in_training": entry["pruning"]["in_training"],
+    }
     if entry["type"] == "linear":
         return Linear(entry["inputs"], entry["outputs"], entry["bias"], "meta", **options)
-    return Conv2d(entry["input"][0], entry["out_channels"], groups=entry["groups"], bias=entry["bias"], device="meta", **window, **options)
+    return Conv2d(
+        entry["input"][0],
+        entry["out_channels"],
+        groups=entry["groups"],
+        bias=entry["bias"],
+        device="meta",
+        **window,
+        **options,
+    )
 
 
 def load(path: str | PathLike[str]) -> Network | Pruned:
@@ -50,7 +73,10 @@ def load(path: str | PathLike[str]) -> Network | Pruned:
     if "pruned" in metadata:
         return Pruned.of_file(_native.Pruned(Path(path).read_bytes(), path))
     model = Network(*map(_module, metadata["architecture"]))
-    state = {name: torch.frombuffer(tensors[name], dtype=torch.float32).view(empty.shape).clone() for name, empty in model.state_dict().items()}
+    state = {
+        name: torch.frombuffer(tensors[name], dtype=torch.float32).view(empty.shape).clone()
+        for name, empty in model.state_dict().items()
+    }
     model.load_state_dict(state, assign=True)
     model.set_ends(metadata)
     first = next(entry for entry in metadata["architecture"] if "method" in entry)

@@ -65,7 +65,9 @@ class Layer(nn.Module):
         self._initial_spread = options.get("initial_spread", own.native.initial_spread())
         for name, dimensions in zip(own.names, own.dimensions, strict=True):
             if name not in ("weight", "bias"):
-                values = torch.full(dimensions, self._initial_spread, dtype=torch.float32, device=self.weight.device)
+                values = torch.full(
+                    dimensions, self._initial_spread, dtype=torch.float32, device=self.weight.device
+                )
                 self.register_parameter(name, nn.Parameter(values, self.weight.requires_grad))
                 self._spreads += (name,)
 
@@ -110,7 +112,10 @@ class Layer(nn.Module):
     def _float_slots(self) -> list[Tensor | None]:
         if self.weight.dtype == torch.float64:
             raise TypeError("sparse_vd has no float64 kernels; use float32")
-        return [own if own is None or own.dtype == torch.float32 else own.float() for own in self.slots()]
+        return [
+            own if own is None or own.dtype == torch.float32 else own.float()
+            for own in self.slots()
+        ]
 
     def kl(self) -> Tensor:
         """The KL divergence from the prior, summed over the layer."""
@@ -150,16 +155,30 @@ class Layer(nn.Module):
 class Linear(Layer, nn.Linear):
     """`torch.nn.Linear` with noise. Under Sparse VD it has `weight`, `log_sigma2` and `bias`."""
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: torch.dtype | None = None, **options: Unpack[Options]) -> None:
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        **options: Unpack[Options],
+    ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self._add_noise(options)
 
     def _shape_entry(self) -> dict[str, Any]:
-        return {"type": "linear", "inputs": int(self.in_features), "outputs": int(self.out_features)}
+        return {
+            "type": "linear",
+            "inputs": int(self.in_features),
+            "outputs": int(self.out_features),
+        }
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() == 0 or input.shape[-1] != self.in_features:
-            raise ValueError(f"the input is {list(input.shape)}, but the layer takes {self.in_features} features")
+            raise ValueError(
+                f"the input is {list(input.shape)}, but the layer takes {self.in_features} features"
+            )
         if input.dim() == 2:
             return self._run(input, 1)
         y = self._run(input.reshape(-1, self.in_features), math.prod(input.shape[1:-1]))
@@ -170,29 +189,64 @@ class Conv2d(Layer, nn.Conv2d):
     """`torch.nn.Conv2d` with noise."""
 
     def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: Pair, stride: Pair = 1, padding: Pair | str = 0, dilation: Pair = 1, groups: int = 1, bias: bool = True,
-        padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros", device: Any = None, dtype: torch.dtype | None = None, **options: Unpack[Options],
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair | str = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        **options: Unpack[Options],
     ) -> None:
         if groups < 1 or in_channels % groups or out_channels % groups:
-            raise ValueError(f"{groups} groups must divide both the {in_channels} input channels and the {out_channels} output channels")
-        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, padding_mode, device, dtype)
+            raise ValueError(
+                f"{groups} groups must divide both the {in_channels} input channels "
+                f"and the {out_channels} output channels"
+            )
+        super().__init__(
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            groups,
+            bias,
+            padding_mode,
+            device,
+            dtype,
+        )
         self._add_noise(options)
 
     def pads_first(self) -> bool:
-        """Whether its padding is more than the kernels do: not zeros, or not the same on both sides."""
+        """Whether its padding is more than the kernels do: not zeros, or not symmetric."""
         left, right, top, bottom = self._reversed_padding_repeated_twice
         return self.padding_mode != "zeros" or left != right or top != bottom
 
     def _shape_entry(self) -> dict[str, Any]:
         left, _, top, _ = (0,) * 4 if self.pads_first() else self._reversed_padding_repeated_twice
         return {
-            "type": "conv2d", "input": [int(self.in_channels)], "out_channels": int(self.out_channels), "groups": int(self.groups),
+            "type": "conv2d",
+            "input": [int(self.in_channels)],
+            "out_channels": int(self.out_channels),
+            "groups": int(self.groups),
             "padding": [int(top), int(left)],
-        } | {name: list(map(int, getattr(self, name))) for name in ("kernel_size", "stride", "dilation")}
+        } | {
+            name: list(map(int, getattr(self, name)))
+            for name in ("kernel_size", "stride", "dilation")
+        }
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() not in (3, 4) or input.shape[-3] != self.in_channels:
-            raise ValueError(f"the input is {list(input.shape)}, but the layer takes images of {self.in_channels} channels")
+            raise ValueError(
+                f"the input is {list(input.shape)}, "
+                f"but the layer takes images of {self.in_channels} channels"
+            )
         if self.pads_first():
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
             input = functional.pad(input, self._reversed_padding_repeated_twice, mode)

@@ -17,7 +17,9 @@ class GaussianLikelihood(nn.Module):
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The negative log-likelihood of an example, averaged over the batch."""
         if outputs.shape != targets.shape:
-            raise ValueError(f"the outputs are {list(outputs.shape)}, but the targets {list(targets.shape)}")
+            raise ValueError(
+                f"the outputs are {list(outputs.shape)}, but the targets {list(targets.shape)}"
+            )
         variance = self.log_variance.exp().expand_as(outputs)
         nll = functional.gaussian_nll_loss(outputs, targets, variance, full=True, eps=1e-30)
         return nll * len(self.log_variance)

@@ -4,7 +4,9 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Literal
 
 Estimator = Literal["lrt", "shared", "per-example", "flipout"]
-MethodName = Literal["sparse-vd", "dense", "binary-dropout", "gaussian-dropout", "variational-dropout", "mean-field"]
+MethodName = Literal[
+    "sparse-vd", "dense", "binary-dropout", "gaussian-dropout", "variational-dropout", "mean-field"
+]
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,11 @@ def layers_of(model: nn.Module) -> list[Layer]:
 def distinct_layers(model: nn.Module) -> list[Layer]:
     """One of each set of layers that share their weights."""
     layers = layers_of(model)
-    return [own for index, own in enumerate(layers) if not any(own.weight is other.weight for other in layers[:index])]
+    return [
+        own
+        for index, own in enumerate(layers)
+        if not any(own.weight is other.weight for other in layers[:index])
+    ]
 
 
 def kl(model: nn.Module) -> Tensor:
@@ -46,7 +50,9 @@ def set_noise(model: nn.Module, key: int | None, row_offset: int = 0) -> None:
     if row_offset < 0:
         raise ValueError(f"a row offset cannot be {row_offset}")
     for index, layer in enumerate(layers_of(model)):
-        layer.noise = None if key is None else ((key + index * 0x9E3779B97F4A7C15) % 2**63, row_offset)
+        layer.noise = (
+            None if key is None else ((key + index * 0x9E3779B97F4A7C15) % 2**63, row_offset)
+        )
 
 
 def replace_modules(model: nn.Module, replacement: Callable[[nn.Module], nn.Module | None]) -> Any:
@@ -72,16 +78,36 @@ def replace_modules(model: nn.Module, replacement: Callable[[nn.Module], nn.Modu
 def like(module: nn.Module, options: Options) -> Layer | None:
     """A layer on the same weights and bias. A subclass may compute anything, and gets none."""
     layer: Layer
-    if type(module) not in (nn.Linear, nn.Conv2d, Linear, Conv2d) or not isinstance(module.weight, nn.Parameter):
+    if type(module) not in (nn.Linear, nn.Conv2d, Linear, Conv2d) or not isinstance(
+        module.weight, nn.Parameter
+    ):
         return None
     if isinstance(module, nn.Linear):
-        layer = Linear(module.in_features, module.out_features, module.bias is not None, "meta", **options)
+        layer = Linear(
+            module.in_features, module.out_features, module.bias is not None, "meta", **options
+        )
     else:
-        names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
-        layer = Conv2d(**{name: getattr(module, name) for name in names}, bias=module.bias is not None, device="meta", **options)
+        names = (
+            "in_channels",
+            "out_channels",
+            "kernel_size",
+            "stride",
+            "padding",
+            "dilation",
+            "groups",
+            "padding_mode",
+        )
+        layer = Conv2d(
+            **{name: getattr(module, name) for name in names},
+            bias=module.bias is not None,
+            device="meta",
+            **options,
+        )
     layer.weight, layer.bias = module.weight, module.bias  # type: ignore[assignment,unused-ignore]
     for name in layer._spreads:
-        values = torch.full_like(getattr(layer, name), layer._initial_spread, device=module.weight.device)
+        values = torch.full_like(
+            getattr(layer, name), layer._initial_spread, device=module.weight.device
+        )
         setattr(layer, name, nn.Parameter(values, module.weight.requires_grad))
     return layer.train(module.training)
 
@@ -89,9 +115,9 @@ def like(module: nn.Module, options: Options) -> Layer | None:
 @overload
 def convert(model: nn.Linear | nn.Conv2d, **options: Unpack[Options]) -> Layer: ...
 @overload
-def convert(model: M, **options: Unpack[Options]) -> M: ...
+def convert(model: M, **options: Unpack[Options]) -> M: ...  # type: ignore[overload-cannot-match]
 def convert(model: nn.Module, **options: Unpack[Options]) -> nn.Module:
-    """Swaps every `Linear` and `Conv2d` in place, keeping their trained weights, and returns the model.
+    """Swaps every `Linear` and `Conv2d` in place, keeping its weights, and returns the model.
 
     Layers that share weights go on sharing them. A sparse_vd layer stays as it is, unless a new
     `method` is given.

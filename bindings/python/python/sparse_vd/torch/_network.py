@@ -38,20 +38,30 @@ class Ends(nn.Module):
         entry: dict[str, Any] = {"type": own}
         if isinstance(own, GaussianLikelihood):
             values = (own.log_variance - self._log_unit()).tolist()
-            entry = {"type": "gaussian", "log_variance": values, "learned": own.log_variance.requires_grad}
+            entry = {
+                "type": "gaussian",
+                "log_variance": values,
+                "learned": own.log_variance.requires_grad,
+            }
         return {"preprocessing": self.preprocessing, "likelihood": entry}
 
     def _affine(self) -> dict[str, Any]:
         if self.preprocessing is None:
             return {}
-        return {name: self.preprocessing[name] for name in ("offset", "scale")} | self.preprocessing.get("targets", {})
+        return {
+            name: self.preprocessing[name] for name in ("offset", "scale")
+        } | self.preprocessing.get("targets", {})
 
     def _log_unit(self) -> float:
         return 2 * math.log(self._affine().get("deviation", 1.0))
 
     def _before(self, x: Tensor) -> Tensor:
         if self.preprocessing is not None:
-            x = (x.flatten(1) - self.offset) * self.scale if x.dim() > 1 else (x - self.offset) * self.scale
+            x = (
+                (x.flatten(1) - self.offset) * self.scale
+                if x.dim() > 1
+                else (x - self.offset) * self.scale
+            )
         return x if self.input_shape is None else x.reshape(len(x), *self.input_shape)
 
     def _after(self, y: Tensor) -> Tensor:

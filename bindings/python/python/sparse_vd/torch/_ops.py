@@ -53,7 +53,9 @@ def _given(*tensors: Tensor | None) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
-def _call(place: Place, rows: Tensor, parameters: Sequence[Tensor], key: Tensor | None, row_offset: int) -> Any:
+def _call(
+    place: Place, rows: Tensor, parameters: Sequence[Tensor], key: Tensor | None, row_offset: int
+) -> Any:
     noise = None
     if key is not None:
         if key.dtype != torch.int64 or key.numel() != 1 or row_offset >= 2**32:
@@ -67,12 +69,30 @@ def _call(place: Place, rows: Tensor, parameters: Sequence[Tensor], key: Tensor 
     return place, precision, list(map(flat, parameters)), matrix(rows), noise
 
 
-def _layer_outputs(x: Tensor, weight: Tensor, spread: Tensor | None, bias: Tensor | None, bias_spread: Tensor | None, key: Tensor | None, config: str, row_offset: int) -> tuple[Tensor, Tensor]:
+def _layer_outputs(
+    x: Tensor,
+    weight: Tensor,
+    spread: Tensor | None,
+    bias: Tensor | None,
+    bias_spread: Tensor | None,
+    key: Tensor | None,
+    config: str,
+    row_offset: int,
+) -> tuple[Tensor, Tensor]:
     own = _for_input(config, x)
     return x.new_empty((x.shape[0], *own.output)), own.workspace(0, x, key)
 
 
-def _layer(x: Tensor, weight: Tensor, spread: Tensor | None, bias: Tensor | None, bias_spread: Tensor | None, key: Tensor | None, config: str, row_offset: int) -> tuple[Tensor, Tensor]:
+def _layer(
+    x: Tensor,
+    weight: Tensor,
+    spread: Tensor | None,
+    bias: Tensor | None,
+    bias_spread: Tensor | None,
+    key: Tensor | None,
+    config: str,
+    row_offset: int,
+) -> tuple[Tensor, Tensor]:
     """The output for a batch of vectors or of images, and what the backward pass needs.
 
     With no `key` it is the mean. A negative `row_offset` leaves the rows to the rank.
@@ -85,12 +105,30 @@ def _layer(x: Tensor, weight: Tensor, spread: Tensor | None, bias: Tensor | None
     return y, saved
 
 
-def _layer_gradients(g: Tensor, saved: Tensor, x: Tensor, parameters: Sequence[Tensor], key: Tensor | None, config: str, row_offset: int, wanted: Sequence[bool]) -> list[Tensor]:
+def _layer_gradients(
+    g: Tensor,
+    saved: Tensor,
+    x: Tensor,
+    parameters: Sequence[Tensor],
+    key: Tensor | None,
+    config: str,
+    row_offset: int,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
     likes = [x] * wanted[0] + list(parameters) * wanted[1]
     return [like.new_empty(like.shape) for like in likes]
 
 
-def _layer_backward(g: Tensor, saved: Tensor, x: Tensor, parameters: Sequence[Tensor], key: Tensor | None, config: str, row_offset: int, wanted: Sequence[bool]) -> list[Tensor]:
+def _layer_backward(
+    g: Tensor,
+    saved: Tensor,
+    x: Tensor,
+    parameters: Sequence[Tensor],
+    key: Tensor | None,
+    config: str,
+    row_offset: int,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
     """The gradient of `x` if `wanted[0]`, and then the parameters' if `wanted[1]`."""
     if g.dtype != x.dtype or saved.dtype != torch.uint8:
         raise TypeError("`g` has the type of `x`, and `saved` is the forward pass's")
@@ -105,9 +143,14 @@ def _layer_backward(g: Tensor, saved: Tensor, x: Tensor, parameters: Sequence[Te
     return results
 
 
-def _kl(weight: Tensor, spread: Tensor, bias: Tensor | None, bias_spread: Tensor | None, config: str) -> Tensor:
+def _kl(
+    weight: Tensor, spread: Tensor, bias: Tensor | None, bias_spread: Tensor | None, config: str
+) -> Tensor:
     """A layer's KL divergence, in float64, and its number of kept weights."""
-    native, parameters = compiled(config, ()).native, list(map(adjacent, _given(weight, spread, bias, bias_spread)))
+    native, parameters = (
+        compiled(config, ()).native,
+        list(map(adjacent, _given(weight, spread, bias, bias_spread))),
+    )
     rows, spare = native.kl_rows()
     room = weight.new_empty((rows + spare, 2), dtype=torch.float64)
     with place_of(weight, parameters) as place:
@@ -126,7 +169,9 @@ def _kl_backward(g: Tensor, parameters: Sequence[Tensor], config: str) -> list[T
     with place_of(g, parameters) as place:
         # Reading a GPU's factor would wait for it.
         factor = g.tolist()[0] if g.is_cpu else 1.0
-        compiled(config, ()).native.kl_backward(place, list(map(flat, parameters)), factor, list(map(flat, results)))
+        compiled(config, ()).native.kl_backward(
+            place, list(map(flat, parameters)), factor, list(map(flat, results))
+        )
     if not g.is_cpu:
         torch._foreach_mul_(results, g[0].float())
     return results
@@ -144,7 +189,9 @@ kl = _define(_kl, lambda weight, *_: weight.new_empty(2, dtype=torch.float64))
 kl_backward = _define(_kl_backward, _kl_gradients)
 
 
-def _placed(gradients: Sequence[Tensor | None], slots: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _placed(
+    gradients: Sequence[Tensor | None], slots: Sequence[Tensor | None]
+) -> list[Tensor | None]:
     """One gradient for each slot that holds a parameter."""
     remaining = iter(gradients)
     return [None if slot is None else next(remaining, None) for slot in slots]

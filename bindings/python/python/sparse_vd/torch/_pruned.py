@@ -47,7 +47,9 @@ class Pruned(Ends):
 
     def native(self, input_shape: Sequence[int] | None = None) -> Any:
         if self._chain is not None:
-            self.input_shape = tuple(input_shape) if input_shape and self._chain.takes_images else None
+            self.input_shape = (
+                tuple(input_shape) if input_shape and self._chain.takes_images else None
+            )
             self._adopt(_native.Pruned.of(*self._chain.describe(input_shape, **self._ends)))
         return self._native
 
@@ -57,7 +59,11 @@ class Pruned(Ends):
         self._output = output if self._gives_images else [math.prod(output)]
         packed = torch.frombuffer(native.packed(), dtype=torch.uint8).clone()
         self._packed = {packed.device: packed}
-        plain = self.preprocessing is None and self.input_shape is None and not native.scratch_bytes(False)
+        plain = (
+            self.preprocessing is None
+            and self.input_shape is None
+            and not native.scratch_bytes(False)
+        )
         self._plain = (native.run, flat(packed), self._features, *self._output) if plain else None
 
     def compression(self) -> float:
@@ -72,7 +78,12 @@ class Pruned(Ends):
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return self._outside_the_graph(input)
-        if self._plain and input.dtype is torch.float32 and input.is_cpu and not input.requires_grad:
+        if (
+            self._plain
+            and input.dtype is torch.float32
+            and input.is_cpu
+            and not input.requires_grad
+        ):
             run, packed, features, outputs = self._plain
             shape = input.shape
             if len(shape) == 2 and shape[1] == features and input.is_contiguous():
@@ -112,7 +123,10 @@ class Pruned(Ends):
         elif shape[-1:] == (self._features,):
             leading = shape[:-1]
         else:
-            raise ValueError(f"the input is {list(shape)}, but the model takes {list(self.input_shape or [self._features])}")
+            raise ValueError(
+                f"the input is {list(shape)}, "
+                f"but the model takes {list(self.input_shape or [self._features])}"
+            )
         return input.reshape(-1, self._features), leading
 
     def get_extra_state(self) -> Any:
@@ -152,7 +166,9 @@ def _fused(module: nn.Module, input_shape: Sequence[int] | None) -> Pruned | Non
     return pruned
 
 
-def prune(model: nn.Module, *, threshold: float | None = None, input_shape: Sequence[int] | None = None) -> Any:
+def prune(
+    model: nn.Module, *, threshold: float | None = None, input_shape: Sequence[int] | None = None
+) -> Any:
     """A copy of the model for inference, whose sparse_vd layers run on the sparse kernels.
 
     A `torch.nn.Sequential` that `save` could write becomes one `Pruned`, without its dead units. In
@@ -164,4 +180,6 @@ def prune(model: nn.Module, *, threshold: float | None = None, input_shape: Sequ
     if threshold is not None:
         for layer in layers_of(own):
             layer.threshold = threshold
-    return replace_modules(own, lambda module: _fused(module, input_shape if module is own else None))
+    return replace_modules(
+        own, lambda module: _fused(module, input_shape if module is own else None)
+    )

@@ -1,6 +1,8 @@
 //! The program, as a user runs it.
 
+#[path = "../common/mod.rs"]
 mod common;
+mod models;
 
 use std::fs;
 use std::path::Path;
