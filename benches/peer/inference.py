@@ -135,7 +135,7 @@ def main() -> None:
             for batch in 1, 100, 10_000:
                 bench.pruned("pruned", chain(trained) if trained else thinned(0.99), batch, True)
         elif options.study == "sparsities":
-            for sparsity in 0, 0.5, 0.6, 0.7, 0.9, 0.999:
+            for sparsity in 0, 0.5, 0.7, 0.8, 0.85, 0.9, 0.999:
                 for batch in 1, 8, 100, 2000:
                     bench.pruned(f"sparsity {sparsity}", thinned(sparsity), batch, False)
         elif options.study == "samples":

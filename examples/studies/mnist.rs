@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use sparse_vd::data::Features;
 use sparse_vd::plot::{Mark, Panel, render};
-use sparse_vd::uncertainty::{Laplace, LaplaceConfig, Metrics, Model, PredictOptions, Selection};
+use sparse_vd::uncertainty::{
+    Laplace, LaplaceConfig, Metrics, Model, PredictOptions, PriorPrecision,
+};
 use sparse_vd::{Activation, Dataset, Device, Method, Split, TrainConfig};
 
 use crate::{Outcome, fit, network};
@@ -55,6 +57,7 @@ pub fn run(device: &Device, folder: &Path, epochs: u64, plot: &Path) -> Outcome 
         Dataset::from_idx_folder(folder, Split::Train)?,
         Dataset::from_idx_folder(folder, Split::Test)?,
     );
+    let (train, validation) = train.hold_out(0.05, 0)?;
     let turned = ANGLES.iter().map(|&angle| rotated(&test, angle)).collect::<Outcome<Vec<_>>>()?;
     let mut curves = Vec::new();
     let mut report = |name: &str, model: Model, started: Instant| -> Outcome {
@@ -103,7 +106,10 @@ pub fn run(device: &Device, folder: &Path, epochs: u64, plot: &Path) -> Outcome 
         if method == Method::Dense {
             let (started, config) = (
                 Instant::now(),
-                LaplaceConfig { selection: Selection::Variance, ..LaplaceConfig::default() },
+                LaplaceConfig {
+                    prior: PriorPrecision::Validation(&validation),
+                    ..LaplaceConfig::default()
+                },
             );
             report(
                 "laplace on dense",

@@ -7,12 +7,12 @@ use crate::reference::formulas::activate;
 use crate::{MAX_DIMENSION, Result};
 
 /// What a sparse weight costs against a dense one: it needs an index, and a load of its own for
-/// each multiplication.
-const SPARSE_COST: usize = 3;
+/// each multiplication, and the CPU's dense kernels skip zeros too. Measured at a large batch.
+const SPARSE_COST: usize = 7;
 
 /// What a dense layer costs beyond its weights, counted in them. It ends a chain of sparse layers,
 /// so its input and its output go through memory.
-const DENSE_OVERHEAD: usize = 16;
+const DENSE_OVERHEAD: usize = 32;
 
 impl Weights {
     /// The storage that should run faster.

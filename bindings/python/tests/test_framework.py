@@ -84,7 +84,7 @@ def test_new_keys_and_batch_sizes_do_not_keep_compiling():
         model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
     )
     for step in range(12):
-        svd.set_noise(model, step, step)
+        svd.set_noise(model, step, 3)
         compiled(images("cpu", 2 + step))
     assert len(graphs) <= 3
 

@@ -45,8 +45,8 @@ class Layer(nn.Module):
     estimator: Estimator
     threshold: float | None
     mask_in_training: bool
-    # The key and row offset that `set_noise` has fixed.
-    noise: tuple[int, int] | None = None
+    # The key and row offset from `set_noise`. The compiler would take an int key for a constant.
+    noise: tuple[Tensor, int] | None = None
     _spreads: tuple[str, ...] = ()
 
     def _shape_entry(self) -> dict[str, Any]:
@@ -141,7 +141,7 @@ class Layer(nn.Module):
             dtype = torch.get_autocast_dtype(kind)
         key, row_offset = None, -1
         if self.training and self.noise is not None:
-            key = torch.full((), self.noise[0], dtype=torch.int64, device=x.device)
+            key = self.noise[0].to(x.device)
             row_offset = self.noise[1] * rows_each
         elif self.training and self.method.name != "dense":
             key = torch.randint(2**62, (), device=x.device)
