@@ -99,8 +99,11 @@ fn a_fault_or_a_doubt_is_named_with_its_place() {
         ("1.5,2.5,cat\n3.5,4.5,dog\n", "add a header row"),
         ("a,y\n1,5,2,5\n3,5,4,5\n", "line 2 has 4 cells, but the header on line 1 has 2"),
         ("a;y\n1,250;2\n3;4\n", "could mark decimals or thousands"),
+        ("a;y\n950;1\n1.500;3\n", "could mark decimals or thousands"),
+        ("a,y\n1,b\n2,\"c\n3,b\n", "line 3, and never closes"),
         ("a;y\n1,5;2.5\n", "with a decimal point"),
         ("a,y\n1,cat\n2,Cat\n", "differ only in letter case"),
+        ("a,y\n1,caf\u{e9}\n2,cafe\u{301}.\n", "Unicode form or a final stop"),
         ("a,y\n1,cat\n2,cat\n", "fewer than 2 classes"),
         ("a,y\n", "no rows"),
         ("\n\n", "no table"),
@@ -151,4 +154,13 @@ fn no_mutation_of_a_table_panics_or_gives_a_value_that_is_not_finite() {
         }
     }
     assert!(read_whole > 100);
+}
+
+#[test]
+fn codes_keep_their_spelling_and_a_constant_column_has_no_effect() {
+    let classify = TableOptions { task: Some(Task::Classify), ..TableOptions::default() };
+    let data =
+        read_with("a,k,y\n1,0.1,1.10\n3,0.1,007\n1,0.1,1.1\n3,0.1,1.1\n", &classify).unwrap();
+    assert_eq!(data.columns().unwrap().classes.as_ref().unwrap(), &["1.1", "1.10", "007"]);
+    assert_eq!(data.preprocessing().scale, [1.0, 0.0]);
 }

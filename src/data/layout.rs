@@ -48,7 +48,7 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
 }
 
 pub(super) struct Layout {
-    separator: u8,
+    pub separator: u8,
     pub header: Row,
 }
 
@@ -70,6 +70,17 @@ impl Layout {
         let (separator, width, _) = judged
             .into_iter()
             .fold(judged[0], |best, next| if next.2 > best.2 { next } else { best });
+        // The reader would let an open quote take in the rest of the file, and so this last line.
+        if text.contains('"')
+            && let Some(last) = rows(&format!("{text}\nend"), separator)
+                .last()
+                .filter(|last| last.cells.as_slice() != "end")
+        {
+            return Err(format!(
+                "a quote opens in the row on line {}, and never closes",
+                last.line
+            ));
+        }
         let mut titles = Vec::new();
         let is_title = |row: &Row| {
             row.width < width
@@ -96,7 +107,7 @@ impl Layout {
         Err(match titles.last().filter(|title| title.filled() > 1) {
             Some(title) => too_wide(&header, title),
             None => format!(
-                "line {} holds numbers where the columns' names should be; add a header row",
+                "line {} holds numbers where the columns' names should be; add a header row whose names have letters",
                 header.line
             ),
         })

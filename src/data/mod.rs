@@ -162,7 +162,7 @@ impl Dataset {
     }
 
     /// Centres each feature. Pixels share one scale, which makes the brightest 1; other features
-    /// each get unit variance.
+    /// each get unit variance. A constant one gets a scale of 0, as nothing can be learned about it.
     pub fn preprocessing(&self) -> Preprocessing {
         let (means, spreads) = match &self.features {
             Features::U8(pixels) => {
@@ -178,7 +178,7 @@ impl Dataset {
         let scale = |spread: f64| Some(spread.recip() as f32).filter(|scale| scale.is_finite());
         Preprocessing {
             offset: means.into_iter().map(|mean| mean as f32).collect(),
-            scale: spreads.into_iter().map(|spread| scale(spread).unwrap_or(1.0)).collect(),
+            scale: spreads.into_iter().map(|spread| scale(spread).unwrap_or(0.0)).collect(),
             targets: None,
             columns: self.columns.clone(),
         }

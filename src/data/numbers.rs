@@ -47,8 +47,8 @@ impl Decimal {
 pub(super) struct Evidence {
     /// A number that only a point explains, and one that only a comma does.
     only: [Option<(u64, String)>; 2],
-    /// One such as 1,234.
-    doubtful_comma: Option<(u64, String)>,
+    /// One such as 1.234, and one such as 1,234.
+    doubtful: [Option<(u64, String)>; 2],
 }
 
 impl Evidence {
@@ -59,20 +59,22 @@ impl Evidence {
         let place = match [Decimal::Point, Decimal::Comma].map(|mark| mark.parse(cell).is_some()) {
             [true, false] => &mut self.only[0],
             [false, true] => &mut self.only[1],
-            [true, true] if cell.contains(',') => &mut self.doubtful_comma,
+            [true, true] => &mut self.doubtful[usize::from(cell.contains(','))],
             _ => return,
         };
         place.get_or_insert_with(|| (line, cell.into()));
     }
 
-    pub(super) fn verdict(self) -> Result<Decimal, String> {
-        match (self.only, self.doubtful_comma) {
+    /// A point is in doubt only beside semicolons, which go with decimal commas.
+    pub(super) fn verdict(self, separator: u8) -> Result<Decimal, String> {
+        let [point, comma] = self.doubtful;
+        match (self.only, comma.or(point.filter(|_| separator == b';'))) {
             ([Some((first, point)), Some((second, comma))], _) => Err(format!(
                 "line {first} has `{point}` with a decimal point, but line {second} has `{comma}` with a decimal comma"
             )),
             ([None, Some(_)], _) => Ok(Decimal::Comma),
             ([None, None], Some((line, cell))) => Err(format!(
-                "the comma in `{cell}` on line {line} could mark decimals or thousands; say which with --decimal comma or --decimal point"
+                "`{cell}` on line {line} could mark decimals or thousands; give the file's decimal mark with --decimal comma or --decimal point"
             )),
             _ => Ok(Decimal::Point),
         }

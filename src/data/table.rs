@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
 
 use super::layout::{Layout, Row, too_wide};
 use super::numbers::{Decimal, Evidence};
@@ -52,9 +53,10 @@ pub struct Table {
     decimal: Option<Decimal>,
 }
 
-/// A name or label without its letter case and its kinds of space.
+/// A name or label without its letter case, its kinds of space, its Unicode form and a final stop.
 fn folded(text: &str) -> String {
-    text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase()
+    let text: String = text.nfkc().collect();
+    text.trim_end_matches('.').split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase()
 }
 
 /// Finds names: as they are, or else in the only spelling that folds to the same.
@@ -168,7 +170,10 @@ impl Table {
                 .filter_map(|&column| row.cells.get(column))
                 .for_each(|cell| evidence.see(row.line, cell));
         }
-        self.decimal.map_or_else(|| evidence.verdict().map_err(|problem| self.problem(problem)), Ok)
+        self.decimal.map_or_else(
+            || evidence.verdict(self.layout.separator).map_err(|problem| self.problem(problem)),
+            Ok,
+        )
     }
 
     /// Decides which columns are the features and the target, and what the classes are. A column
@@ -251,7 +256,7 @@ impl Table {
         if let Some([(.., a, first), (.., b, second)]) =
             all.windows(2).find(|pair| pair[0].1 == pair[1].1 && !as_they_are)
         {
-            return Err(self.problem(format!("the labels `{a}` on line {first} and `{b}` on line {second} differ only in letter case or spaces; make them the same, or keep both with --task classify")));
+            return Err(self.problem(format!("the labels `{a}` on line {first} and `{b}` on line {second} differ only in letter case, spaces, Unicode form or a final stop; make them the same, or keep both with --task classify")));
         }
         Ok(all.into_iter().map(|(_, _, label, _)| label).collect())
     }
@@ -339,12 +344,18 @@ impl Table {
     }
 }
 
-/// One spelling for each number.
+/// A number gets a decimal point, and loses a fraction of zeros. Codes such as 007 and 1.10 stay.
 fn label(cell: &str, decimal: Decimal) -> String {
-    decimal
-        .parse(cell)
-        .filter(|own| own.abs() < 1e15)
-        .map_or(cell.into(), |own| (own + 0.0).to_string())
+    let mark = if decimal == Decimal::Point { '.' } else { ',' };
+    match cell.split_once(mark).filter(|_| decimal.parse(cell).is_some()) {
+        Some((whole, fraction))
+            if !whole.is_empty() && fraction.bytes().all(|digit| digit == b'0') =>
+        {
+            whole.into()
+        }
+        Some((whole, fraction)) => format!("{whole}.{fraction}"),
+        None => cell.into(),
+    }
 }
 
 fn listed<'a>(mut names: impl Iterator<Item = &'a str>) -> String {

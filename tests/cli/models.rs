@@ -155,6 +155,15 @@ fn a_regression_on_a_table_predicts_in_its_own_units() {
             "{scored}"
         );
     }
+    expect(program(&folder, "prune hmc --out small"), 1, "cannot hold a posterior");
+    expect(program(&folder, "eval m --data t.csv --threshold 1"), 1, "only Sparse VD");
+    expect(
+        program(&folder, "train --data t.csv --ignore kind --likelihood categorical"),
+        2,
+        "needs classes",
+    );
+    super::common::write_digits(folder.path());
+    expect(program(&folder, "train --data . --out t10k-labels-idx1-ubyte"), 2, "already an input");
     expect(program(&folder, "eval m --data new.csv"), 1, "no column `y`");
     expect(program(&folder, "predict m --data new.csv --out new.csv"), 2, "already an input");
     expect(program(&folder, "train --data t.csv --ignore kind --out t.csv"), 2, "already an input");

@@ -23,7 +23,10 @@ pub struct Fresh {
 
 impl Fresh {
     pub fn into_tensor(self) -> Tensor {
-        Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false)
+        let storage = self.storage;
+        #[cfg(feature = "cuda")]
+        let storage = crate::cuda::written(storage);
+        Tensor::from_storage(storage, self.shape, BackpropOp::none(), false)
     }
 }
 
@@ -122,12 +125,16 @@ impl Target {
         if !(tensor.is_contiguous() && tensor.device().same_device(&self.owner)) {
             bail!("expected a contiguous tensor on {:?}, not {tensor:?}", self.owner);
         }
-        let base = match &***storage {
-            Storage::Cpu(CpuStorage::F32(values)) => values.as_ptr() as u64,
+        let (base, len) = match &***storage {
+            Storage::Cpu(CpuStorage::F32(values)) => (values.as_ptr() as u64, values.len()),
             #[cfg(feature = "cuda")]
             Storage::Cuda(storage) => crate::cuda::address(storage)?,
             _ => bail!("sparse-vd takes f32 on the CPU, not {:?}", tensor.dtype()),
         };
+        // `Tensor::from_storage` is safe, and checks nothing.
+        if tensor.elem_count() > len.saturating_sub(tensor.layout().start_offset()) {
+            bail!("{:?} reaches past the {len} values of its storage", tensor.shape());
+        }
         let address =
             base + (tensor.layout().start_offset() * tensor.dtype().size_in_bytes()) as u64;
         // SAFETY: the layout lies within the tensor, and the lock keeps writers out.
@@ -140,7 +147,7 @@ impl Target {
             Storage::Cpu(CpuStorage::F32(values)) => values.as_mut_ptr() as u64,
             Storage::Cpu(CpuStorage::F64(values)) => values.as_mut_ptr() as u64,
             #[cfg(feature = "cuda")]
-            Storage::Cuda(storage) => crate::cuda::address(storage)?,
+            Storage::Cuda(storage) => crate::cuda::address(storage)?.0,
             _ => bail!("this memory was not made here"),
         };
         let layout = self.layout(address, fresh.storage.dtype(), fresh.shape.elem_count(), form)?;

@@ -124,3 +124,11 @@ fn a_wrong_input_is_an_error() -> Result<()> {
     assert!(message(input(&[2, 5])?.to_dtype(DType::F64)?).contains("not F64"));
     Ok(())
 }
+
+#[test]
+fn a_tensor_longer_than_its_storage_is_refused() {
+    let storage = candle_core::Storage::Cpu(candle_core::CpuStorage::F32(vec![0.0]));
+    let x = Tensor::from_storage(storage, (1000, 4), candle_core::op::BackpropOp::none(), false);
+    let result = Layer::new(Spec::linear(4, 2), 0, x.device()).unwrap().forward_t(&x, false);
+    assert!(result.unwrap_err().to_string().contains("reaches past"));
+}

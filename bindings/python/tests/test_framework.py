@@ -237,3 +237,16 @@ def test_a_cuda_graph_on_another_stream_replays_with_fresh_noise():
         y = model(x)
     first, second = (graph.replay() or y.clone() for _ in range(2))
     assert first.isfinite().all() and (first != second).all()
+
+
+def test_a_tensor_with_no_memory_is_refused_and_a_lazy_negation_is_applied():
+    layer, x = svd.Linear(3, 2), torch.randn(4, 3)
+    small = svd.prune(layer)
+    close(small(torch._neg_view(x)), small(-x))
+    layer.weight.untyped_storage().resize_(0)
+    with pytest.raises(NotImplementedError, match="freed"):
+        layer(x)
+    rows = x[1:]
+    x.untyped_storage().resize_(0)
+    with pytest.raises(NotImplementedError, match="freed"):
+        small(rows)

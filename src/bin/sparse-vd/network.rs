@@ -136,6 +136,13 @@ impl Network {
         trained: Option<Snapshot>,
         seed: u64,
     ) -> Outcome<Snapshot> {
+        if self.likelihood == Some(LikelihoodName::Categorical)
+            && matches!(train.targets(), Targets::Values(_))
+        {
+            return Err(
+                misuse("a categorical likelihood needs classes; give --task classify").into()
+            );
+        }
         let mut model = if let Some(trained) = trained {
             // The method is Sparse VD unless a flag says otherwise, whatever the model's was.
             let (flags, base) = (

@@ -33,7 +33,10 @@ pub fn check_outputs(outputs: &[Option<&Path>], inputs: &[Option<&Path>]) -> Out
     let mut taken: Vec<_> = inputs.iter().flatten().map(|path| real(path)).collect();
     for path in outputs.iter().flatten() {
         check_writable(path)?;
-        if taken.contains(&real(path)) {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        let is_idx = path.exists() && (name.contains("ubyte") || name.contains("idx"));
+        let folder = real(path).and_then(|own| own.parent().map(Path::to_path_buf));
+        if taken.contains(&real(path)) || is_idx && taken.contains(&folder) {
             return Err(misuse(&format!(
                 "{} is already an input or an output of this command; write to another file",
                 path.display()

@@ -6,6 +6,7 @@ use clap::{Args, value_parser};
 use serde_json::json;
 use sparse_vd::io::replace;
 use sparse_vd::plot::{Mark, Panel, render};
+use sparse_vd::sparse::LogAlphas;
 use sparse_vd::uncertainty::{Link, MAX_SAMPLES, Model, PredictOptions, Prediction};
 use sparse_vd::{Dataset, Loss, Split, Threshold};
 
@@ -67,7 +68,9 @@ impl Query {
         let mut models = self.files.iter().map(Model::load).collect::<Result<Vec<_>, _>>()?;
         for model in &mut models {
             match (model, self.threshold) {
-                (Model::Network(own), Some(threshold)) => own.set_threshold(threshold),
+                (Model::Network(own), Some(threshold)) => {
+                    LogAlphas::of(own).map(|_| own.set_threshold(threshold))?
+                }
                 (_, Some(_)) => {
                     return Err(
                         misuse("--threshold applies only to a model as train saves it").into()

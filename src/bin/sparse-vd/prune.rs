@@ -73,7 +73,13 @@ pub fn run(args: &Prune, common: &Common) -> Outcome {
     if !args.sweep && (splits.holds_out() || splits.source.data.is_some()) {
         return Err(misuse("only --sweep reads data").into());
     }
-    let mut model = ModelFile::read(&args.file)?.take_model()?;
+    let mut file = ModelFile::read(&args.file)?;
+    if file.metadata.posterior.is_some() {
+        return Err(
+            "a pruned model cannot hold a posterior; prune the model that it was fitted to".into(),
+        );
+    }
+    let mut model = file.take_model()?;
     let (mut chosen, mut points) = (model.layers[0].0.pruning.threshold, Vec::new());
     if args.sweep || args.sparsity.is_some() || args.threshold.is_some() {
         let log_alphas = LogAlphas::of(&model)?;
@@ -194,7 +200,7 @@ fn plot(model: &Snapshot, chosen: Threshold, points: &[SweepPoint]) -> Outcome<S
         panels.push(Panel {
             title: "Held-out data".into(),
             axes: ["compression", "error"],
-            log: [true, true],
+            log: [true, points.iter().all(|point| point.error > 0.0)],
             series,
             range: None,
         });

@@ -33,25 +33,33 @@ def place_of(first: Tensor, others: Iterable[Tensor] = ()) -> AbstractContextMan
     return _on_gpu(device)
 
 
+def address(tensor: Tensor) -> int:
+    """A tensor with no memory of its own reports its offset from null."""
+    pointer = tensor.data_ptr()
+    if pointer <= tensor.storage_offset() * tensor.element_size() and tensor.numel():
+        raise NotImplementedError("sparse_vd cannot use a sharded, fake or freed tensor")
+    return pointer
+
+
 def adjacent(tensor: Tensor) -> Tensor:
     """A parameter or its like, copied only if its values are not side by side."""
     if tensor.dtype != torch.float32:
         raise TypeError(f"sparse_vd needs float32 here, not {tensor.dtype}")
-    return tensor.contiguous()
+    return tensor.resolve_neg().contiguous()
 
 
 def flat(tensor: Tensor) -> tuple[int, int]:
     """A contiguous tensor."""
-    return tensor.data_ptr(), tensor.numel()
+    return address(tensor), tensor.numel()
 
 
 def as_rows(tensor: Tensor) -> Tensor:
     """One example a row, copied only if a row has gaps or rows overlap."""
-    rows = tensor.flatten(1)
+    rows = tensor.resolve_neg().flatten(1)
     pitch, step = rows.stride()
     return rows if step == 1 and pitch >= rows.shape[1] else rows.contiguous()
 
 
 def matrix(rows: Tensor) -> tuple[int, int, int, int]:
     """A tensor from `as_rows`."""
-    return rows.data_ptr(), rows.shape[0], rows.shape[1], rows.stride(0)
+    return address(rows), rows.shape[0], rows.shape[1], rows.stride(0)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from sparse_vd import _native
 
 from ._chain import Chain, Unsupported
-from ._memory import as_rows, flat, matrix, place_of
+from ._memory import address, as_rows, flat, matrix, place_of
 from ._models import layers_of, replace_modules
 from ._network import Ends, Network
 
@@ -64,7 +64,9 @@ class Pruned(Ends):
             and self.input_shape is None
             and not native.scratch_bytes(False)
         )
-        self._plain = (native.run, flat(packed), self._features, *self._output) if plain else None
+        # Holding the tensor keeps it alive under a call, whatever another thread loads.
+        parts = native.run, packed, flat(packed), self._features, *self._output
+        self._plain = parts if plain else None
 
     def compression(self) -> float:
         """The weights that it had, divided by those that are left."""
@@ -82,14 +84,14 @@ class Pruned(Ends):
             self._plain
             and input.dtype is torch.float32
             and input.is_cpu
-            and not input.requires_grad
+            and not (input.requires_grad or input.is_neg())
         ):
-            run, packed, features, outputs = self._plain
+            run, _, packed, features, outputs = self._plain
             shape = input.shape
             if len(shape) == 2 and shape[1] == features and input.is_contiguous():
                 y = input.new_empty(shape[0], outputs)
-                x = (input.data_ptr(), shape[0], features, features)
-                run((-1, torch.get_num_threads(), 0), packed, None, x, y.data_ptr())
+                x = (address(input), shape[0], features, features)
+                run((-1, torch.get_num_threads(), 0), packed, None, x, address(y))
                 return y
         return self._run(input)
 
@@ -103,13 +105,14 @@ class Pruned(Ends):
         if input.dtype == torch.float64:
             raise TypeError("sparse_vd has no float64 kernels; use float32")
         native, (x, leading) = self.native(input.shape[-3:]), self._examples(input)
-        x = as_rows(self._before(x.float()))
+        x = as_rows(self._before(x.float()).float())
         y = x.new_empty((len(x), *self._output))
         with place_of(x) as place:
             if x.device not in self._packed:
                 self._packed[x.device] = self._packed[torch.device("cpu")].to(x.device)
             scratch = x.new_empty(len(x) * native.scratch_bytes(x.is_cuda), dtype=torch.uint8)
-            native.run(place, flat(self._packed[x.device]), flat(scratch), matrix(x), y.data_ptr())
+            packed = self._packed[x.device]
+            native.run(place, flat(packed), flat(scratch), matrix(x), address(y))
         y = self._after(y).view(*leading, *self._output)
         return y.to(input.dtype) if input.is_floating_point() else y
 
