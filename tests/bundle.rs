@@ -23,6 +23,9 @@ fn the_report_survives_a_failing_and_a_hanging_part() {
         fs::write(file(name), format!("#!/bin/sh\n{body}\n")).unwrap();
         fs::set_permissions(file(name), fs::Permissions::from_mode(0o755)).unwrap();
     }
+    let archive =
+        Command::new("tar").args(["-czf", "programs.tar.gz", "bin"]).current_dir(&bundle).status();
+    assert!(archive.unwrap().success());
     fs::copy("scripts/gpu-bundle-run", file("run")).unwrap();
     let path = format!("{}:{}", file("bin").display(), std::env::var("PATH").unwrap());
     let mut run = Command::new("bash");
