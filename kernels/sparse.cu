@@ -95,7 +95,10 @@ KERNEL sparse_pick(const SparseParams p) {
   });
 }
 
-KERNEL sparse_layer(const SparseParams p, const SparseLayers layers) {
+// Asking for only four blocks keeps ptxas from spilling to fit eight.
+extern "C" __global__ __launch_bounds__(kBlockThreads,
+                                        4) void sparse_layer(const SparseParams p,
+                                                             const SparseLayers layers) {
   const uint32_t lane = threadIdx.x % 32, own = lane % p.side;
   for_each_element<32>(
       (p.x.rows + p.side - 1) / p.side, layers.all[0].outputs, [&](uint32_t tile, uint32_t j) {

@@ -38,10 +38,10 @@ need_torch() {
     export PYTHONPATH=$PWD/target/torch
 }
 
-# need_package PROFILE: builds the wheel, and installs it in target/package.
+# need_package PROFILE: builds the wheel, and installs it in target/wheel.
 need_package() {
-    rm -rf target/package
-    MATURIN_PEP517_ARGS="--locked --profile $1" install target/package --no-deps ./bindings/python
+    rm -rf target/wheel
+    MATURIN_PEP517_ARGS="--locked --profile $1" install target/wheel --no-deps ./bindings/python
 }
 
 # built FIELD CARGO_ARGUMENTS...: runs cargo, and prints that field of its messages about sparse-vd.
