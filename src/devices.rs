@@ -44,6 +44,9 @@ impl Device {
     /// The stream and both addresses must belong to the kernels' context. They, and the kernels,
     /// must stay valid while the device or its tensors are used, and until all queued work and all
     /// captured graphs have run. Work on other streams must not use the workspace meanwhile.
+    ///
+    /// The stream must not be another `Device`'s own. A special handle, such as 0, names another
+    /// stream in each context or thread, so tensors must not pass between those.
     pub unsafe fn on_stream(kernels: &CudaKernels, stream: BorrowedStream) -> Self {
         // SAFETY: the caller's promise.
         Self::new(unsafe { kernels.on_stream(stream) })

@@ -28,6 +28,7 @@ pub mod data;
 mod devices;
 mod error;
 pub mod io;
+mod memory;
 pub mod nn;
 mod noise;
 pub mod ops;
@@ -35,6 +36,7 @@ pub mod optim;
 #[cfg(feature = "plot")]
 pub mod plot;
 pub mod reference;
+mod running;
 pub mod sparse;
 pub mod tensor;
 pub mod train;

@@ -68,7 +68,7 @@ pub struct Noise {
 
 impl Noise {
     /// The key as Philox takes it: low word first.
-    pub fn key_words(self) -> [u32; 2] {
+    pub(crate) fn key_words(self) -> [u32; 2] {
         [self.key as u32, (self.key >> 32) as u32]
     }
 }

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use crate::data::shuffle;
 use crate::error::require;
+use crate::running::Running;
 use crate::train::Batches;
 use crate::{Dataset, Draw, Estimator, Purpose, Result, Sequential, Tape};
 
@@ -14,24 +15,6 @@ pub struct GradientVariance {
     pub theta: f64,
     /// Of the log variances' gradients.
     pub log_sigma2: f64,
-}
-
-/// Welford's running means of many values, and their squared deviations in one total.
-#[derive(Clone, Default)]
-struct Spread {
-    means: Vec<f64>,
-    squares: f64,
-}
-
-impl Spread {
-    fn add(&mut self, values: &[f32], count: u32) {
-        self.means.resize(values.len(), 0.0);
-        for (mean, &value) in self.means.iter_mut().zip(values) {
-            let deviation = f64::from(value) - *mean;
-            *mean += deviation / f64::from(count);
-            self.squares += deviation * (f64::from(value) - *mean);
-        }
-    }
 }
 
 /// Measures, for each layer, the gradient of the whole data set's log-likelihood as one minibatch
@@ -51,7 +34,7 @@ pub fn gradient_variance(
     let (mut batches, mut order) =
         (Batches::new(model.ends(), data, None, batch_size)?, vec![0; data.examples()]);
     let mut tape = Tape::new(model, estimator, batch_size.min(data.examples()))?;
-    let mut spreads = vec![<[Spread; 2]>::default(); model.layers().len()];
+    let mut spreads = vec![<[Running; 2]>::default(); model.layers().len()];
     for index in 0..samples {
         shuffle(&mut order, Purpose::Shuffle.key(0, index.into()));
         batches.set_order(&order)?;
@@ -66,12 +49,14 @@ pub fn gradient_variance(
             for (gradient, spread) in
                 [&gradients.theta].into_iter().chain(&gradients.spread).zip(spreads)
             {
-                spread.add(&gradient.to_vec()?, index + 1);
+                spread.add(&gradient.to_vec::<f32>()?);
             }
         }
     }
-    let scale = (data.examples() as f64).powi(2) / f64::from(samples - 1);
-    let variance = |spread: &Spread| scale * spread.squares / spread.means.len().max(1) as f64;
+    let variance = |all: &Running| {
+        let mean = all.variances().sum::<f64>() / all.variances().len().max(1) as f64;
+        (data.examples() as f64).powi(2) * mean
+    };
     Ok(spreads
         .iter()
         .map(|[theta, log_sigma2]| GradientVariance {

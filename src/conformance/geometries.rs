@@ -34,6 +34,9 @@ pub(super) fn convolutions() -> Vec<(Convolution, usize)> {
         (plain([70, 3, 4], 400, Window::square(1, 1)), 3),
         (plain([70, 4, 3], 66, padded), 2),
         (Convolution { groups: 9, ..plain([9, 20, 19], 9, padded) }, 2),
+        // Narrow groups: strided rows of several vectors, and an image of several bands.
+        (Convolution { groups: 2, ..plain([4, 6, 71], 6, Window { stride: [2; 2], ..padded }) }, 2),
+        (plain([1, 70, 61], 1, padded), 1),
         (Convolution { groups: 2, ..plain([4, 5, 5], 70, Window::square(5, 1)) }, 70),
         (
             plain(

@@ -5,12 +5,13 @@ use fearless_simd::prelude::*;
 
 use super::dense::STRIP;
 use super::gemm::{Left, multiply};
-use super::lanes::{ALL, LANES, for_lanes, keep, load, store, times, total, transpose};
+use super::lanes::{ALL, LANES, Lanes, for_lanes, keep, load, store, times, total};
 use super::math::activate_backward;
 use super::optimise::PosteriorTile;
 use super::pack::Right;
 use super::scratch::{SHARED, SHARED_INPUT, SUMS, Scratch};
 use super::tiling::{COPY_WORK, NOISE_WORK, ROW, TILE, UPDATE_WORK};
+use super::transpose::transpose;
 use super::{Cpu, per_example};
 use crate::ops::{BackwardInput, BackwardUpdate, BackwardWeight, PerExample, Sampled, Update};
 use crate::tensor::Tile;
@@ -34,6 +35,36 @@ pub(super) fn gradient_factor(sampled: Sampled<'_>) -> Option<View<'_>> {
         Sampled::Flipout { flips, .. } => Some(flips.output_signs),
         Sampled::Mean | Sampled::Shared { .. } | Sampled::PerExample(_) => None,
     }
+}
+
+/// The gradient of some inputs `x`, from their two sums.
+#[inline(always)]
+pub(super) fn input_gradient<S: Simd>(
+    sampled: Sampled<'_>,
+    activation: Activation,
+    [first, second, x]: [Lanes<S>; 3],
+) -> Lanes<S> {
+    let gradient = match sampled {
+        Sampled::Mean | Sampled::Shared { .. } => first,
+        Sampled::Lrt { .. } => (x + x).mul_add(second, first),
+        Sampled::Flipout { .. } | Sampled::PerExample(_) => first + second,
+    };
+    activate_backward(activation, x, gradient)
+}
+
+/// The same for a row.
+#[inline(always)]
+pub(super) fn finish_input<S: Simd>(
+    simd: S,
+    sampled: Sampled<'_>,
+    activation: Activation,
+    [firsts, seconds, x]: [&[f32]; 3],
+    dx: &mut [f32],
+) {
+    for_lanes!(at in dx.len() => {
+        let values = [load(simd, firsts, at), load(simd, seconds, at), load(simd, x, at)];
+        store(input_gradient(sampled, activation, values), dx, at);
+    });
 }
 
 /// `out = left · right` for one tile of the whole product.
@@ -235,16 +266,8 @@ impl<'a> Inputs<'a> {
             }
         }
         for i in 0..rows {
-            let (firsts, seconds, x, dx) = (firsts.row(i), seconds.row(i), x.row(i), dx.out.row(i));
-            for_lanes!(at in cols => {
-                let (x, first) = (load(simd, x, at), load(simd, firsts, at));
-                let gradient = match self.sampled {
-                    Sampled::Mean | Sampled::Shared { .. } => first,
-                    Sampled::Lrt { .. } => (x + x).mul_add(load(simd, seconds, at), first),
-                    _ => first + load(simd, seconds, at),
-                };
-                store(activate_backward(activation, x, gradient), dx, at);
-            });
+            let rows = [&*firsts.row(i), seconds.row(i), x.row(i)];
+            finish_input(simd, self.sampled, activation, rows, dx.out.row(i));
         }
         Ok(())
     }

@@ -6,11 +6,12 @@ use fearless_simd::prelude::*;
 
 use super::dense::STRIP;
 use super::gemm::{Left, multiply};
-use super::lanes::{ALL, LANES, load, store, transpose};
+use super::lanes::{ALL, LANES, load, store};
 use super::math::{activate, draw};
 use super::pack::Right;
 use super::scratch::{SHARED, SUMS, Scratch};
 use super::tiling::{NOISE_WORK, TILE};
+use super::transpose::transpose;
 use super::{Cpu, noise, per_example};
 use crate::ops::{Flipout, Forward, PerExample, Sample};
 use crate::tensor::Tile;

@@ -1,7 +1,7 @@
 //! The vector type of the element-wise code, and moving values in and out of it.
 
+use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x4, f32x16};
 
 use crate::{View, ViewMut};
 
@@ -30,6 +30,13 @@ pub(super) fn load<S: Simd>(simd: S, values: &[f32], at: usize) -> Lanes<S> {
 fn load_short<S: Simd>(simd: S, values: &[f32]) -> Lanes<S> {
     // A wide load of values that were just copied in pieces waits for all of those stores.
     #[cfg(target_arch = "x86_64")]
+    if simd.level().as_avx512().is_some() {
+        let inside = first_lanes(values.len());
+        // SAFETY: the CPU has AVX-512, and only lanes inside `values` are read.
+        let lanes = unsafe { std::arch::x86_64::_mm512_maskz_loadu_ps(inside, values.as_ptr()) };
+        return Lanes::load_array(simd, bytemuck::cast(lanes));
+    }
+    #[cfg(target_arch = "x86_64")]
     if simd.level().as_avx2().is_some() {
         use fearless_simd::i32x16;
         use std::arch::x86_64::{__m256, __m256i, _mm256_maskload_ps};
@@ -52,8 +59,28 @@ fn load_short<S: Simd>(simd: S, values: &[f32]) -> Lanes<S> {
 pub(super) fn store<S: Simd>(lanes: Lanes<S>, values: &mut [f32], at: usize) {
     match values[at..].first_chunk_mut::<LANES>() {
         Some(full) => lanes.store_array(full),
-        None => copy_short(&lanes.to_array(), &mut values[at..]),
+        None => store_short(lanes, &mut values[at..]),
     }
+}
+
+#[inline(always)]
+fn store_short<S: Simd>(lanes: Lanes<S>, values: &mut [f32]) {
+    #[cfg(target_arch = "x86_64")]
+    if lanes.simd.level().as_avx512().is_some() {
+        let (inside, lanes) = (first_lanes(values.len()), bytemuck::cast(lanes.to_array()));
+        // SAFETY: the CPU has AVX-512, and only lanes inside `values` are written.
+        return unsafe {
+            std::arch::x86_64::_mm512_mask_storeu_ps(values.as_mut_ptr(), inside, lanes)
+        };
+    }
+    copy_short(&lanes.to_array(), values);
+}
+
+/// A mask of fewer than 16 lanes.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn first_lanes(count: usize) -> u16 {
+    (1 << count) - 1
 }
 
 /// Copies the common prefix, of fewer than 16 values, without a call that would spill registers.
@@ -141,50 +168,6 @@ pub(super) fn total<S: Simd>(simd: S, values: &[f32]) -> f32 {
 #[inline(always)]
 pub(super) fn past_end<S: Simd>(simd: S, len: usize, at: usize) -> fearless_simd::mask32x16<S> {
     Lanes::from_fn(simd, |lane| lane as f32).simd_ge((len - at).min(LANES) as f32)
-}
-
-/// `to = fromᵀ`, squared if `SQUARE`.
-#[inline(always)]
-pub(super) fn transpose<S: Simd, const SQUARE: bool>(simd: S, from: View<'_>, mut to: ViewMut<'_>) {
-    let [rows, cols] = from.shape();
-    assert_eq!(to.shape(), [cols, rows]);
-    let (source, source_pitch) = (from.as_ptr::<f32>(), from.layout().pitch);
-    let (target, target_pitch) = (to.as_mut_ptr::<f32>(), to.layout().pitch);
-    let (whole_rows, whole_cols) = (rows & !3, cols & !3);
-    // Rows that lie a multiple of 512 bytes apart evict each other, so a target with such rows
-    // gets whole cache lines at a time.
-    let band = if target_pitch.is_multiple_of(128) { LANES } else { 4 };
-    for first in (0..whole_rows).step_by(band) {
-        for j in (0..whole_cols).step_by(4) {
-            for i in (first..whole_rows.min(first + band)).step_by(4) {
-                let mut block = [f32x4::splat(simd, 0.0); 4];
-                for (k, row) in block.iter_mut().enumerate() {
-                    // SAFETY: the 4x4 block at (i, j) lies inside `from`.
-                    let values =
-                        unsafe { source.add((i + k) * source_pitch + j).cast::<[f32; 4]>().read() };
-                    *row = f32x4::load_array(simd, values);
-                }
-                let (ac, bd) = (block[0].interleave(block[2]), block[1].interleave(block[3]));
-                let (low, high) = (ac.0.interleave(bd.0), ac.1.interleave(bd.1));
-                for (k, row) in [low.0, low.1, high.0, high.1].into_iter().enumerate() {
-                    let values = if SQUARE { row * row } else { row }.to_array();
-                    // SAFETY: the 4x4 block at (j, i) lies inside `to`.
-                    unsafe {
-                        target.add((j + k) * target_pitch + i).cast::<[f32; 4]>().write(values)
-                    };
-                }
-            }
-        }
-    }
-    for i in 0..rows {
-        let first = if i < whole_rows { whole_cols } else { 0 };
-        for (j, &value) in from.row::<f32>(i).iter().enumerate().skip(first) {
-            // SAFETY: (j, i) lies inside `to`.
-            unsafe {
-                *target.add(j * target_pitch + i) = if SQUARE { value * value } else { value }
-            };
-        }
-    }
 }
 
 /// Asks for a cache line ahead of its use. Any address is allowed.

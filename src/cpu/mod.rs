@@ -24,6 +24,7 @@ mod pruned;
 mod scratch;
 mod sparse;
 mod tiling;
+mod transpose;
 mod units;
 mod weights;
 

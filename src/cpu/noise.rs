@@ -6,10 +6,11 @@ use fearless_simd::prelude::*;
 use fearless_simd::{dispatch, i32x16, u32x16, u64x8};
 
 use super::Cpu;
-use super::lanes::{LANES, Lanes, for_lanes, load, store, transpose};
+use super::lanes::{LANES, Lanes, for_lanes, load, store};
 use super::math::{draw, ln, polar};
 use super::scratch::{SUMS, Scratch};
 use super::tiling::NOISE_WORK;
+use super::transpose::transpose;
 use crate::noise::{PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS};
 use crate::ops::{Distribution, FillNoise, SampleWeights};
 use crate::tensor::Tile;

@@ -5,7 +5,8 @@ use std::ops::Range;
 use fearless_simd::f32x8;
 use fearless_simd::prelude::*;
 
-use super::lanes::{LANES, load, prefetch, store, transpose};
+use super::lanes::{LANES, load, prefetch, store};
+use super::transpose::transpose;
 use crate::{View, ViewMut};
 
 /// The right operand of a product.

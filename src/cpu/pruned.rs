@@ -7,10 +7,11 @@ use fearless_simd::prelude::*;
 use fearless_simd::{dispatch, f32x4, f32x8};
 
 use super::Cpu;
-use super::lanes::{LANES, Lanes, Register, load, prefetch, store, transpose};
+use super::lanes::{LANES, Lanes, Register, load, prefetch, store};
 use super::math::activate;
 use super::scratch::{IMAGES, PATCHES, SUMS, Scratch};
 use super::tiling::COPY_WORK;
+use super::transpose::{transpose, turned};
 use crate::ops::{Convolution, Pooling, SparseForward, SparseLayer};
 use crate::{Activation, Result, View, ViewMut};
 
@@ -176,9 +177,7 @@ fn spread_out<S: Simd>(simd: S, x: View<'_>, picks: Picks<'_>, side: usize, out:
                 *row =
                     f32x4::load_array(simd, unsafe { source.add(start).cast::<[f32; 4]>().read() });
             }
-            let (ac, bd) = (block[0].interleave(block[2]), block[1].interleave(block[3]));
-            let (low, high) = (ac.0.interleave(bd.0), ac.1.interleave(bd.1));
-            for (column, place) in [low.0, low.1, high.0, high.1].into_iter().zip(places) {
+            for (column, place) in turned(block).into_iter().zip(places) {
                 // SAFETY: `place` is at most `count`, and `first + 4` at most `side`.
                 unsafe {
                     out.as_mut_ptr()

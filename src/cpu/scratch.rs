@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::thread::LocalKey;
 
 use super::lanes::LANES;
-use crate::tensor::try_zeroed;
+use crate::memory::try_zeroed;
 use crate::{Result, ViewMut};
 
 pub(super) type Slot = LocalKey<Cell<Vec<f32>>>;

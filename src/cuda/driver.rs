@@ -13,11 +13,12 @@ pub(super) fn failed(action: &'static str) -> impl Fn(DriverError) -> Error {
     }
 }
 
-/// cudarc panics if it finds no library, so this looks first, under the same names in the same order.
+/// cudarc panics if it finds no library, so this looks first, under the driver's names in the same
+/// order. cudarc has no list of them if another crate, such as candle, makes it link the driver.
 fn probe() -> Result<()> {
     static LIBRARY: std::sync::OnceLock<libloading::Library> = std::sync::OnceLock::new();
     if LIBRARY.get().is_none() {
-        let mut names = ["cuda", "nvcuda"].into_iter().flat_map(cudarc::get_lib_name_candidates);
+        let mut names = ["libcuda.so", "libcuda.so.1", "nvcuda.dll"].into_iter();
         // SAFETY: these name the NVIDIA driver, whose initialisers have no preconditions.
         let library = names.find_map(|name| unsafe { libloading::Library::new(name) }.ok());
         // SAFETY: the symbol is only looked up, never used.

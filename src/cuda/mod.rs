@@ -133,9 +133,9 @@ impl Cuda {
 impl Drop for Cuda {
     fn drop(&mut self) {
         // The modules are unloaded next, and queued kernels still need their code. Nobody is left
-        // to hear of a failure.
+        // to hear of a failure, but cudarc would report an earlier one in place of waiting.
         if let Workspace::Own(_) = self.workspace {
-            let _ = self.synchronize();
+            let _ = self.synchronize().or_else(|_| self.synchronize());
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Finding the table in a CSV file: its separator, its header and its rows.
 
-use csv::{ReaderBuilder, StringRecord, Trim};
+use csv::{ReaderBuilder, StringRecord};
 
 /// In the order in which they win a tie. Decimal commas split the rows of the others evenly too.
 const SEPARATORS: [u8; 4] = *b"\t;,|";
@@ -11,18 +11,27 @@ const SAMPLE: usize = 200;
 /// A row that is not blank.
 pub(super) struct Row {
     pub line: u64,
-    pub cells: StringRecord,
+    record: StringRecord,
     /// Without the blank cells at its end.
     pub width: usize,
 }
 
 impl Row {
+    /// A cell without the space around it. One past the row's end is empty.
+    pub(super) fn cell(&self, column: usize) -> &str {
+        self.record.get(column).unwrap_or_default().trim()
+    }
+
+    pub(super) fn cells(&self) -> impl Iterator<Item = &str> {
+        self.record.iter().take(self.width).map(str::trim)
+    }
+
     fn filled(&self) -> usize {
-        self.cells.iter().filter(|cell| !cell.is_empty()).count()
+        self.cells().filter(|cell| !cell.is_empty()).count()
     }
 
     fn numbers(&self) -> Vec<f64> {
-        self.cells.iter().filter_map(|cell| cell.replace(',', ".").parse().ok()).collect()
+        self.cells().filter_map(|cell| cell.replace(',', ".").parse().ok()).collect()
     }
 }
 
@@ -30,20 +39,20 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
     let reader = ReaderBuilder::new()
         .has_headers(false)
         .flexible(true)
-        .trim(Trim::All)
         .delimiter(separator)
         .from_reader(text.as_bytes());
     let (mut line, mut counted) = (1, 0);
     // Text in memory, read flexibly, has no errors.
-    reader.into_records().flatten().filter_map(move |cells| {
+    reader.into_records().flatten().filter_map(move |record| {
         // A record's position lies before any empty lines, and the reader counts no lone CR.
-        let start = cells.position()?.byte() as usize;
+        let start = record.position()?.byte() as usize;
         let start = text.len() - text[start..].trim_start_matches(['\r', '\n']).len();
         let before = &text[counted..start];
-        line += (before.matches(['\r', '\n']).count() - before.matches("\r\n").count()) as u64;
+        let lone = before.split('\r').skip(1).filter(|rest| !rest.starts_with('\n'));
+        line += (before.bytes().filter(|&byte| byte == b'\n').count() + lone.count()) as u64;
         counted = start;
-        let width = cells.len() - cells.iter().rev().position(|cell| !cell.is_empty())?;
-        Some(Row { line, cells, width })
+        let width = record.len() - record.iter().rev().position(|cell| !cell.trim().is_empty())?;
+        Some(Row { line, record, width })
     })
 }
 
@@ -74,7 +83,7 @@ impl Layout {
         if text.contains('"')
             && let Some(last) = rows(&format!("{text}\nend"), separator)
                 .last()
-                .filter(|last| last.cells.as_slice() != "end")
+                .filter(|last| last.record.as_slice() != "end")
         {
             return Err(format!(
                 "a quote opens in the row on line {}, and never closes",
@@ -85,7 +94,7 @@ impl Layout {
         let is_title = |row: &Row| {
             row.width < width
                 || row.filled() < width.min(2)
-                || width == 1 && row.cells[0].starts_with('#')
+                || width == 1 && row.cell(0).starts_with('#')
         };
         let header = rows(text, separator).find_map(|row| {
             if is_title(&row) {

@@ -65,6 +65,11 @@ impl Evidence {
         place.get_or_insert_with(|| (line, cell.into()));
     }
 
+    /// Only a cell with a comma can then change the verdict.
+    pub(super) fn shows_a_point(&self) -> bool {
+        self.only[0].is_some()
+    }
+
     /// A point is in doubt only beside semicolons, which go with decimal commas.
     pub(super) fn verdict(self, separator: u8) -> Result<Decimal, String> {
         let [point, comma] = self.doubtful;

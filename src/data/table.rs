@@ -109,7 +109,7 @@ impl Table {
     }
 
     fn names(&self) -> impl Iterator<Item = &str> {
-        self.layout.header.cells.iter().take(self.layout.header.width)
+        self.layout.header.cells()
     }
 
     fn column(&self, names: &Names<'_>, name: &str) -> Result<usize> {
@@ -141,12 +141,12 @@ impl Table {
             "line {}, column {} (`{}`): {problem}",
             row.line,
             column + 1,
-            &self.layout.header.cells[column]
+            self.layout.header.cell(column)
         ))
     }
 
     fn cell<'a>(&self, row: &'a Row, column: usize) -> Result<&'a str> {
-        let cell = row.cells.get(column).unwrap_or_default();
+        let cell = row.cell(column);
         if MISSING.iter().any(|word| word.eq_ignore_ascii_case(cell)) {
             return Err(self.bad_cell(
                 row,
@@ -162,18 +162,21 @@ impl Table {
     }
 
     fn decimal(&self, columns: &[usize]) -> Result<Decimal> {
-        let mut evidence = Evidence::default();
-        for row in self.rows().take_while(|_| self.decimal.is_none()) {
-            let row = row?;
-            columns
-                .iter()
-                .filter_map(|&column| row.cells.get(column))
-                .for_each(|cell| evidence.see(row.line, cell));
+        if let Some(given) = self.decimal {
+            return Ok(given);
         }
-        self.decimal.map_or_else(
-            || evidence.verdict(self.layout.separator).map_err(|problem| self.problem(problem)),
-            Ok,
-        )
+        let (mut evidence, separator) = (Evidence::default(), self.layout.separator);
+        let has_commas = self.text.contains(if separator == b',' { '"' } else { ',' });
+        for row in
+            self.rows().take(if has_commas || self.text.contains('.') { usize::MAX } else { 0 })
+        {
+            let row = row?;
+            columns.iter().for_each(|&column| evidence.see(row.line, row.cell(column)));
+            if evidence.shows_a_point() && !has_commas {
+                break;
+            }
+        }
+        evidence.verdict(separator).map_err(|problem| self.problem(problem))
     }
 
     /// Decides which columns are the features and the target, and what the classes are. A column
@@ -201,11 +204,11 @@ impl Table {
         let (decimal, mut labels) =
             (self.decimal(&[&features[..], &[target]].concat())?, BTreeMap::new());
         let (mut count, mut numbers, mut whole) = (0, 0, true);
+        let unnamed =
+            Vec::from_iter((1..header.width).filter(|&column| header.cell(column).is_empty()));
         for row in self.rows() {
             let row = row?;
-            if let Some(column) = (1..row.width)
-                .find(|&column| header.cells[column].is_empty() && !row.cells[column].is_empty())
-            {
+            if let Some(&column) = unnamed.iter().find(|&&column| !row.cell(column).is_empty()) {
                 return Err(self.bad_cell(&row, column, "the column has no name"));
             }
             let cell = self.cell(&row, target)?;
@@ -226,8 +229,8 @@ impl Table {
             options.task.map_or(2 * numbers <= count || few, |task| task == Task::Classify);
         let classes = classify.then(|| self.classes(labels, options.task.is_some())).transpose()?;
         Ok(Columns {
-            features: features.into_iter().map(|column| header.cells[column].into()).collect(),
-            target: header.cells[target].into(),
+            features: features.into_iter().map(|column| header.cell(column).into()).collect(),
+            target: header.cell(target).into(),
             classes,
         })
     }
@@ -275,10 +278,8 @@ impl Table {
         for row in self.rows() {
             let row = row?;
             let number = |column: usize, advice: &str| {
-                let parsed = row
-                    .cells
-                    .get(column)
-                    .and_then(|cell| decimal.parse(cell))
+                let parsed = decimal
+                    .parse(row.cell(column))
                     .map(|own| own as f32)
                     .filter(|own| own.is_finite());
                 parsed.map_or_else(
@@ -295,13 +296,12 @@ impl Table {
                     Ok,
                 )
             };
-            let advice = if features.is_empty()
-                && row.cells.iter().all(|cell| decimal.parse(cell).is_none())
-            {
-                "if this line is the header, remove the lines above it"
-            } else {
-                "correct it, or leave the column out with --ignore"
-            };
+            let advice =
+                if features.is_empty() && row.cells().all(|cell| decimal.parse(cell).is_none()) {
+                    "if this line is the header, remove the lines above it"
+                } else {
+                    "correct it, or leave the column out with --ignore"
+                };
             places[..width]
                 .iter()
                 .try_for_each(|&column| number(column, advice).map(|own| features.push(own)))?;
@@ -318,7 +318,7 @@ impl Table {
                                 column,
                                 &format!(
                                     "`{}` is none of the model's classes, {}",
-                                    &row.cells[column],
+                                    row.cell(column),
                                     listed(all.iter().map(String::as_str))
                                 ),
                             ));

@@ -1,15 +1,15 @@
 //! Replacing a file in one step.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
+use tempfile::TempPath;
 
 use crate::{Error, Result};
 
-/// The file that a path names, through any link, and a temporary file beside it.
-fn stage(path: &Path) -> io::Result<(PathBuf, NamedTempFile)> {
+/// The file that a path names, through any link, its permissions, and a temporary file beside it.
+fn stage(path: &Path) -> io::Result<(PathBuf, fs::Permissions, TempPath)> {
     // A link whose target does not exist yet cannot be canonicalised.
     let dangling =
         || fs::read_link(path).map_or(path.into(), |link| path.parent().unwrap_or(path).join(link));
@@ -25,10 +25,15 @@ fn stage(path: &Path) -> io::Result<(PathBuf, NamedTempFile)> {
     // `create_new` gives the permissions of any other new file, where `tempfile` would give 0600.
     let create = |path: &Path| fs::File::create_new(path);
     let staged = tempfile::Builder::new().make_in(target.parent().unwrap_or(&target), create)?;
-    if let Some(existing) = existing {
-        staged.as_file().set_permissions(existing.permissions())?;
+    // The file that it replaces may be private.
+    #[cfg(unix)]
+    if let Some(existing) = &existing {
+        use std::os::unix::fs::PermissionsExt;
+        let writable = existing.permissions().mode() | 0o200;
+        staged.as_file().set_permissions(fs::Permissions::from_mode(writable))?;
     }
-    Ok((target, staged))
+    let permissions = existing.map_or_else(|| staged.as_file().metadata(), Ok)?.permissions();
+    Ok((target, permissions, staged.into_temp_path()))
 }
 
 /// Fails now if a model could not be saved at `path` later. It changes nothing.
@@ -38,11 +43,21 @@ pub fn check_writable(path: impl AsRef<Path>) -> Result<()> {
 
 /// Writes a file, leaving either the old file or the whole new one, whatever happens meanwhile.
 pub fn replace(path: impl AsRef<Path>, bytes: &[u8]) -> Result<()> {
-    let write = || -> io::Result<()> {
-        let (target, mut staged) = stage(path.as_ref())?;
-        staged.as_file_mut().write_all(bytes)?;
-        staged.as_file().sync_all()?;
-        Ok(staged.persist(target).map(drop)?)
+    replace_with(path.as_ref(), |staged| fs::write(staged, bytes))
+}
+
+/// The same, where `write` fills or replaces the file that it is given.
+pub(super) fn replace_with(path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+    let attempt = || -> io::Result<()> {
+        let (target, permissions, staged) = stage(path)?;
+        write(&staged)?;
+        let written = fs::File::options().write(true).open(&staged)?;
+        if written.metadata()?.permissions() != permissions {
+            written.set_permissions(permissions)?;
+        }
+        written.sync_all()?;
+        drop(written);
+        Ok(staged.persist(target)?)
     };
-    write().map_err(Error::io(path.as_ref()))
+    attempt().map_err(Error::io(path))
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use bytemuck::pod_collect_to_vec;
 use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
@@ -17,6 +17,7 @@ pub use atomic::{check_writable, replace};
 pub use modules::Module;
 pub(crate) use modules::{of_specs, to_specs};
 
+use crate::memory::require_free;
 use crate::nn::{Likelihood, Preprocessing, Sequential, Snapshot};
 use crate::{Device, Error, Result};
 
@@ -26,6 +27,9 @@ pub const FORMAT_VERSION: u32 = 1;
 /// All metadata is JSON under this one key. The format leaves the order of several keys open,
 /// which would let equal models differ in their bytes.
 const METADATA_KEY: &str = "sparse_vd";
+
+/// Tensors and metadata, as safetensors takes them.
+type Contents<'a> = (Vec<(&'a String, TensorView<'a>)>, HashMap<String, String>);
 
 #[derive(Serialize, Deserialize)]
 struct Envelope {
@@ -219,34 +223,44 @@ impl ModelFile {
 
     /// Writes it atomically: the file is either as it was, or whole and new.
     pub fn write(&self) -> Result<()> {
-        replace(&self.path, &self.to_bytes()?)
+        let (views, metadata) = self.contents().map_err(|error| self.problem(error))?;
+        atomic::replace_with(&self.path, |staged| {
+            safetensors::serialize_to_file(views, Some(metadata), staged).map_err(|error| {
+                match error {
+                    SafeTensorError::IoError(source) => source,
+                    other => std::io::Error::other(other),
+                }
+            })
+        })
     }
 
     /// What `write` writes.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let serialise = || -> Result<_, safetensors::SafeTensorError> {
-            let model = to_raw_value(&self.metadata)?;
-            let checksum = Some(self.checksum(&model));
-            let metadata = serde_json::to_string(&Envelope {
-                format_version: FORMAT_VERSION,
-                checksum,
-                model,
-            })?;
-            let views = self.tensors.iter().map(|(name, (shape, values))| {
-                TensorView::new(values.stored().0, shape.clone(), values.stored().1)
-                    .map(|view| (name, view))
-            });
-            let metadata = HashMap::from([(METADATA_KEY.into(), metadata)]);
-            safetensors::serialize(views.collect::<Result<Vec<_>, _>>()?, Some(metadata))
-        };
-        serialise().map_err(|error| self.problem(error))
+        self.contents()
+            .and_then(|(views, metadata)| safetensors::serialize(views, Some(metadata)))
+            .map_err(|error| self.problem(error))
+    }
+
+    fn contents(&self) -> Result<Contents<'_>, SafeTensorError> {
+        let model = to_raw_value(&self.metadata)?;
+        let checksum = Some(self.checksum(&model));
+        let metadata =
+            serde_json::to_string(&Envelope { format_version: FORMAT_VERSION, checksum, model })?;
+        let views = self.tensors.iter().map(|(name, (shape, values))| {
+            TensorView::new(values.stored().0, shape.clone(), values.stored().1)
+                .map(|view| (name, view))
+        });
+        Ok((views.collect::<Result<_, _>>()?, HashMap::from([(METADATA_KEY.into(), metadata)])))
     }
 
     /// Reads a file, and verifies its version and its checksum.
     pub fn read(path: &Path) -> Result<Self> {
-        if !std::fs::metadata(path).map_err(Error::io(path))?.is_file() {
+        let found = std::fs::metadata(path).map_err(Error::io(path))?;
+        if !found.is_file() {
             return Err(Error::file(path, "this is a folder or a device, not a model file"));
         }
+        let bytes = usize::try_from(found.len().saturating_mul(2)).unwrap_or(usize::MAX);
+        require_free(format_args!("loading {}", path.display()), bytes)?;
         Self::from_bytes(&std::fs::read(path).map_err(Error::io(path))?, path)
     }
 

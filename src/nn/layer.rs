@@ -2,11 +2,11 @@
 
 use super::workspace::Plan;
 use super::{
-    Backward, Draw, Estimator, LayerStep, Method, Parameters, Pass, Pruning, Sampling, Spec,
+    Backward, Draw, Estimator, LayerStep, Method, Moments, Parameters, Pass, Pruning, Sampling,
+    Spec, Stepping,
 };
 use crate::error::require;
 use crate::ops::{BackwardUpdate, Kl, Operands, PosteriorStep};
-use crate::optim::{Moments, Stepping};
 use crate::{Activation, DType, Device, Error, Purpose, Result, Tensor, Threshold, View, ViewMut};
 
 /// A layer's KL divergence and sparsity.

@@ -6,8 +6,9 @@ use rand_distr::{Distribution, StandardNormal};
 
 use super::Spec;
 use crate::error::require;
+use crate::memory::try_zeroed;
 use crate::ops::Variance;
-use crate::tensor::{check_length, try_zeroed};
+use crate::tensor::check_length;
 use crate::{Error, Result};
 
 /// The largest size of a spread that a layer accepts. Beyond it, Adam's moments can overflow.
@@ -137,7 +138,7 @@ impl Spec {
     ///
     /// A fixed small one would leave a deep or narrow network's gradients too weak to resist the
     /// prior.
-    pub fn initial_scale(&self) -> f32 {
+    fn initial_scale(&self) -> f32 {
         let fan_out =
             self.convolution().map_or(self.weights()[0], |of| of.group()[0] * of.window.taps());
         (2.0 / (self.weights()[1] + fan_out) as f32).sqrt()
@@ -157,13 +158,16 @@ impl Spec {
 impl Parameters {
     /// Normal weights, little noise and a zero bias.
     pub fn initial(spec: &Spec, seed: u64) -> Result<Self> {
+        let (mut all, scale) = (Self::untrained(spec)?, spec.initial_scale());
+        let normals = StandardNormal.sample_iter(Xoshiro256PlusPlus::seed_from_u64(seed));
+        all.theta.iter_mut().zip(normals).for_each(|(theta, xi): (_, f32)| *theta = scale * xi);
+        Ok(all)
+    }
+
+    /// Zeros, with little noise.
+    pub(super) fn untrained(spec: &Spec) -> Result<Self> {
         spec.check()?;
         let mut all = spec.shapes().try_map(|[rows, cols]| try_zeroed::<f32>(rows * cols))?;
-        let (normals, scale) = (
-            StandardNormal.sample_iter(Xoshiro256PlusPlus::seed_from_u64(seed)),
-            spec.initial_scale(),
-        );
-        all.theta.iter_mut().zip(normals).for_each(|(theta, xi): (_, f32)| *theta = scale * xi);
         all.spread
             .iter_mut()
             .chain(&mut all.bias_spread)

@@ -4,8 +4,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{Likelihood, Parameters, Spec};
 use crate::error::require;
+use crate::memory::require_free;
 use crate::ops::Variance;
 use crate::{Activation, Purpose, Result, Threshold};
+
+/// What training takes for each parameter: its value, its operand or gradient and two moments, and a
+/// copy of three of those for a checkpoint.
+const TRAINING_BYTES: usize = 7 * size_of::<f32>();
 
 /// Turns a raw example into a model's input: `(raw − offset) ⊙ scale`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -127,9 +132,16 @@ impl Parameters {
 }
 
 impl Snapshot {
-    /// Fresh layers, with a categorical likelihood and no preprocessing.
+    /// Fresh layers, with a categorical likelihood and no preprocessing. A model that could not be
+    /// trained in the free memory is refused at once.
     pub fn initial(specs: &[Spec], seed: u64) -> Result<Self> {
         check_chain(specs.iter())?;
+        let count: usize =
+            specs.iter().flat_map(Spec::shapes).map(|[rows, cols]| rows * cols).sum();
+        require_free(
+            format_args!("training {count} parameters"),
+            count.saturating_mul(TRAINING_BYTES),
+        )?;
         let layer = |(index, spec): (u64, &Spec)| {
             Ok((*spec, Parameters::initial(spec, Purpose::Initialisation.key(seed, index))?))
         };
@@ -174,7 +186,7 @@ impl Snapshot {
                 *trained = Parameters {
                     theta: trained.masked(old),
                     bias: trained.bias.take(),
-                    ..Parameters::initial(new, 0)?
+                    ..Parameters::untrained(new)?
                 };
             }
             *old = *new;

@@ -196,3 +196,10 @@ impl Spec {
             .then_some(self.pruning.threshold)
     }
 }
+
+/// How many examples go through these layers at a time when nothing is trained: `most`, unless a
+/// layer's values would then pass 64 MiB.
+pub(crate) fn rows_at_once<'a>(specs: impl IntoIterator<Item = &'a Spec>, most: usize) -> usize {
+    let widths = specs.into_iter().map(|spec| spec.inputs().max(spec.unpooled().iter().product()));
+    ((1 << 24) / widths.fold(1, usize::max)).clamp(1, most)
+}

@@ -5,9 +5,9 @@ mod schedule;
 pub use schedule::{RateSchedule, Span, WarmUp};
 
 use crate::error::require;
-use crate::nn::{Arrived, Parameters};
-use crate::ops::{Parameter, Update};
-use crate::{DType, Device, Result, Rule, Sequential, Step, Tape, Tensor, View, ViewMut};
+use crate::nn::{Arrived, Moments, Parameters, Stepping};
+use crate::ops::Update;
+use crate::{Result, Rule, Sequential, Step, Tape, View, ViewMut};
 
 /// The largest factor of the KL. Far larger ones overflow Adam's moments, and prune nothing.
 pub const MAX_KL_WEIGHT: f64 = 1e6;
@@ -16,33 +16,6 @@ pub const MAX_KL_WEIGHT: f64 = 1e6;
 /// longer.
 const NOISE_PACE: f64 = 5.0;
 
-/// The optimiser's state for one tensor.
-#[derive(Debug)]
-pub(crate) struct Moments {
-    first: Tensor,
-    second: Option<Tensor>,
-}
-
-impl Moments {
-    fn new(device: &Device, shape: [usize; 2], rule: Rule) -> Result<Self> {
-        let zeros = || device.zeros(DType::F32, shape);
-        Ok(Self { first: zeros()?, second: rule.is_adam().then(zeros).transpose()? })
-    }
-
-    pub(crate) fn of<'a>(&'a mut self, value: &'a mut Tensor) -> Parameter<'a> {
-        Parameter {
-            value: value.view_mut(),
-            first_moment: self.first.view_mut(),
-            second_moment: self.second.as_mut().map(Tensor::view_mut),
-        }
-    }
-
-    /// The first moment, or with 1 the second.
-    pub(crate) fn get(&mut self, which: usize) -> Option<&mut Tensor> {
-        if which == 0 { Some(&mut self.first) } else { self.second.as_mut() }
-    }
-}
-
 /// What changes from one step to the next.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rates {
@@ -50,14 +23,6 @@ pub struct Rates {
     pub learning_rate: f64,
     /// The KL's factor beside the mean loss: β divided by the size of the whole training set.
     pub kl_weight: f64,
-}
-
-/// A checked step.
-#[derive(Clone, Copy)]
-pub(crate) struct Stepping {
-    pub step: Step,
-    pub kl_weight: f32,
-    pub weight_decay: f32,
 }
 
 /// Adam or SGD on the evidence lower bound. It adds the KL's gradients itself.

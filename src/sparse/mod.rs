@@ -69,7 +69,7 @@ impl PrunedLayer {
             return Ok(self.values().into());
         };
         let [outputs, depth] = self.spec.weights();
-        let mut dense = crate::tensor::try_zeroed(outputs * depth)?;
+        let mut dense = crate::memory::try_zeroed(outputs * depth)?;
         for (row, range) in dense.chunks_mut(depth).zip(offsets.windows(2)) {
             (range[0] as usize..range[1] as usize)
                 .for_each(|at| row[columns[at] as usize] = values[at]);

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::{Error, Result};
+use crate::Result;
+use crate::memory::{Claim, try_zeroed};
 
 /// Whose memory an address points into. An op accepts only its own device's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +58,7 @@ pub(crate) struct HostBuffer {
     start: usize,
     size: usize,
     address: u64,
+    _claim: Claim,
 }
 
 impl HostBuffer {
@@ -69,16 +71,14 @@ impl HostBuffer {
         let mut bytes: Vec<u8> = try_zeroed(size.saturating_add(ALIGNMENT + skew))?;
         let base = bytes.as_mut_ptr().expose_provenance();
         let address = base.next_multiple_of(ALIGNMENT) + skew;
-        Ok(Box::new(Self { bytes, start: address - base, size, address: address as u64 }))
+        Ok(Box::new(Self {
+            bytes,
+            start: address - base,
+            size,
+            address: address as u64,
+            _claim: Claim::new(size)?,
+        }))
     }
-}
-
-/// A vector of zeros, or an error where `vec!` would abort.
-pub(crate) fn try_zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
-    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| Error::OutOfMemory {
-        device: "the host".into(),
-        bytes: len.saturating_mul(size_of::<T>()),
-    })
 }
 
 // SAFETY: `bytes` is never resized, and holds `size()` bytes after the aligned `address`.

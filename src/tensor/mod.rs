@@ -9,8 +9,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+pub(crate) use buffer::HostBuffer;
 pub use buffer::{ALIGNMENT, Buffer, Location};
-pub(crate) use buffer::{HostBuffer, try_zeroed};
 pub(crate) use dtype::with_element;
 pub use dtype::{DType, Element};
 pub use view::{Layout, MAX_DIMENSION, View, ViewMut};
@@ -19,6 +19,7 @@ pub use workspace::WorkspaceSize;
 pub(crate) use workspace::{Cutter, Take};
 
 use crate::error::require;
+use crate::memory::try_zeroed;
 use crate::{Error, Result};
 
 /// Padded rows pass through a host buffer of about this size on their way in or out.

@@ -5,7 +5,10 @@ use std::ops::Range;
 use super::Feed;
 use crate::data::{Dataset, Targets};
 use crate::error::require;
-use crate::nn::{Draw, Estimator, Likelihood, Preprocessing, Sequential, Tape, TargetScaling};
+use crate::nn::{
+    Draw, Estimator, Layer, Likelihood, Preprocessing, Sequential, Tape, TargetScaling,
+    rows_at_once,
+};
 use crate::{DType, Device, Result, Tensor, View, ViewMut};
 
 /// Mean scores over some examples.
@@ -177,9 +180,6 @@ impl<'a> Batches<'a> {
     }
 }
 
-/// The rows that go through a model at a time when nothing is trained.
-const EVALUATION_BATCH: usize = 512;
-
 impl Sequential {
     pub(crate) fn ends(&self) -> Ends<'_> {
         Ends {
@@ -192,10 +192,11 @@ impl Sequential {
 
     /// Scores the pruned mean network on raw examples.
     pub fn evaluate(&mut self, data: &Dataset) -> Result<Scores> {
+        let batch = self.evaluation_batch();
         let (mut batches, mut tape) =
-            (Batches::in_order(self.ends(), data, EVALUATION_BATCH)?, self.mean_tape(data)?);
-        for start in (0..data.examples()).step_by(EVALUATION_BATCH) {
-            batches.run(self, &mut tape, start..start + EVALUATION_BATCH, None)?;
+            (Batches::in_order(self.ends(), data, batch)?, self.mean_tape(data)?);
+        for start in (0..data.examples()).step_by(batch) {
+            batches.run(self, &mut tape, start..start + batch, None)?;
         }
         batches.scores(0..data.examples())
     }
@@ -216,23 +217,22 @@ impl Sequential {
     }
 
     pub(crate) fn outputs_on(&mut self, data: &Dataset) -> Result<Vec<f32>> {
-        let mut feed = Feed::new(
-            self.device(),
-            self.inputs(),
-            self.preprocessing(),
-            data,
-            None,
-            EVALUATION_BATCH,
-        )?;
+        let batch = self.evaluation_batch();
+        let mut feed =
+            Feed::new(self.device(), self.inputs(), self.preprocessing(), data, None, batch)?;
         let (mut tape, mut outputs) = (self.mean_tape(data)?, Vec::new());
-        for start in (0..data.examples()).step_by(EVALUATION_BATCH) {
-            tape.mean(self, feed.batch(start..start + EVALUATION_BATCH)?)?;
+        for start in (0..data.examples()).step_by(batch) {
+            tape.mean(self, feed.batch(start..start + batch)?)?;
             outputs.extend(tape.outputs_to_vec()?);
         }
         Ok(outputs)
     }
 
+    fn evaluation_batch(&self) -> usize {
+        rows_at_once(self.layers.iter().map(Layer::spec), 512)
+    }
+
     fn mean_tape(&self, data: &Dataset) -> Result<Tape> {
-        Tape::new(self, Estimator::Lrt, EVALUATION_BATCH.min(data.examples()))
+        Tape::new(self, Estimator::Lrt, self.evaluation_batch().min(data.examples()))
     }
 }

@@ -11,6 +11,7 @@ use super::moments::Mixture;
 use crate::error::require;
 use crate::io::{ModelFile, PosteriorKind};
 use crate::nn::Snapshot;
+use crate::running::Running;
 use crate::train::{Batches, Feed};
 use crate::{Dataset, Device, Estimator, Precision, Purpose, Result, Sequential, Tape};
 
@@ -177,23 +178,16 @@ impl Chain<'_> {
 
     /// Tunes the step by Hoffman and Gelman's dual averaging, and returns it with the variances on the way.
     fn tune(&mut self, current: &mut Point, first: f64, count: usize) -> Result<(f64, Vec<f64>)> {
-        let (mut step, mut average, mut shortfall, mut moments) =
-            (first, first.ln(), 0.0, vec![[0.0; 2]; self.scales.len()]);
+        let (mut step, mut average, mut shortfall, mut visited) =
+            (first, first.ln(), 0.0, Running::default());
         for done in (1..=count).map(|done| done as f64) {
             shortfall +=
                 (TARGET_ACCEPTANCE - self.advance(current, step)? - shortfall) / (done + 10.0);
             step = 10.0 * first * (-20.0 * done.sqrt() * shortfall).exp();
             average += (step.ln() - average) * done.powf(-0.75);
-            for ([mean, squares], at) in moments.iter_mut().zip(&current.position) {
-                let change = at - *mean;
-                *mean += change / done;
-                *squares += change * (at - *mean);
-            }
+            visited.add(&current.position);
         }
-        Ok((
-            average.exp(),
-            moments.into_iter().map(|[_, squares]| squares / count as f64).collect(),
-        ))
+        Ok((average.exp(), visited.variances().collect()))
     }
 
     /// Returns the step size.

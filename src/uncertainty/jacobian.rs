@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::nn::Snapshot;
+use crate::nn::{Snapshot, rows_at_once};
 use crate::ops::{BackwardInput, BackwardWeight, Forward, MaxPool, MaxPoolBackward, Sampled};
 use crate::train::Feed;
 use crate::{Activation, DType, Dataset, Device, Loss, Precision, Result, Spec, Tensor};
@@ -41,7 +41,8 @@ impl Jacobian {
     /// The model's layers are dense.
     pub(super) fn new(device: &Device, model: &Snapshot, data: &Dataset) -> Result<Self> {
         let (device, [inputs, outputs]) = (device.with_precision(Precision::F32)?, model.widths());
-        let batch = (ROWS / outputs).clamp(1, 256).min(data.examples());
+        let batch =
+            rows_at_once(&model.specs(), (ROWS / outputs).clamp(1, 256)).min(data.examples());
         let pair = |cols| {
             Ok::<_, crate::Error>([
                 device.zeros(DType::F32, [batch, cols])?,

@@ -15,6 +15,7 @@ use super::moments::Mixture;
 use super::{Link, PredictOptions, Prediction, Selection, bisect};
 use crate::error::require;
 use crate::io::{ModelFile, PosteriorKind, Values};
+use crate::memory::require_free;
 use crate::nn::Snapshot;
 use crate::{Dataset, Device, Error, Loss, Purpose, Result};
 
@@ -22,7 +23,7 @@ use crate::{Dataset, Device, Error, Loss, Purpose, Result};
 const DECADES: [i32; 2] = [-4, 6];
 
 /// The peak memory of fitting and saving, in f64 matrices of the subnetwork's size.
-const MATRICES: f64 = 5.0;
+const MATRICES: usize = 5;
 
 /// The precision of the subnetwork's prior, which is N(0, 1/precision) for each weight.
 #[derive(Clone, Copy, Debug, Default)]
@@ -67,19 +68,8 @@ pub struct Laplace {
 }
 
 fn check_memory(size: usize) -> Result<()> {
-    let (needed, mut system) = (MATRICES * 8.0 * (size as f64).powi(2), sysinfo::System::new());
-    system.refresh_memory();
-    let limit =
-        system.cgroup_limits().map_or(u64::MAX, |own| own.total_memory.saturating_sub(own.rss));
-    // A system that does not say what it has reports 0. Reserving finds a limit on the process.
-    let free =
-        Some(system.available_memory()).filter(|&free| free > 0).unwrap_or(u64::MAX).min(limit);
-    require!(
-        needed <= free as f64 && Vec::<u8>::new().try_reserve_exact(needed as usize).is_ok(),
-        "a subnetwork of {size} weights needs {:.1} GB of memory, which is more than is free; choose a smaller size",
-        needed / 1e9
-    );
-    Ok(())
+    let bytes = size.saturating_mul(size).saturating_mul(MATRICES * size_of::<f64>());
+    require_free(format_args!("a subnetwork of {size} weights"), bytes)
 }
 
 fn check_indices(indices: &[u32], point: &Snapshot) -> Result<()> {

@@ -5,8 +5,8 @@ use std::f64::consts::{SQRT_2, TAU};
 use super::bisect;
 use crate::data::Targets;
 use crate::error::require;
+use crate::memory::try_zeroed;
 use crate::nn::{Likelihood, Preprocessing, TargetScaling};
-use crate::tensor::try_zeroed;
 use crate::train::encode;
 use crate::{Dataset, Loss, Result};
 

@@ -1,7 +1,7 @@
 //! Many samples of a network's outputs, with the work that they share done once.
 
 use super::moments::Mixture;
-use crate::nn::{Layer, Parameters, Snapshot, Trace};
+use crate::nn::{Layer, Parameters, Snapshot, Trace, rows_at_once};
 use crate::ops::{Forward, MaxPool, Operands, Posterior, Prepare, SampleOutputs, Sum, Variance};
 use crate::train::Feed;
 use crate::{
@@ -9,7 +9,7 @@ use crate::{
     Tensor, View, ViewMut,
 };
 
-/// The rows in a pass. Fewer examples go in several copies, each with noise of its own.
+/// The most rows in a pass. Fewer examples go in several copies, each with noise of its own.
 const ROWS: usize = 512;
 
 /// A layer with Gaussian weights, taken apart so that one mean and variance serve many samples.
@@ -148,10 +148,11 @@ pub(super) fn sample(
         (&device.with_precision(Precision::F32)?, model.specs(), data.examples());
     let first = specs.iter().position(|spec| spec.method != Method::Dense).unwrap_or(specs.len());
     let samples = if first == specs.len() { 1 } else { samples as usize };
-    let copies = (ROWS / examples).clamp(1, samples);
-    let rows = examples.min(ROWS) * copies;
+    let most = rows_at_once(&specs, ROWS);
+    let copies = (most / examples).clamp(1, samples);
+    let rows = examples.min(most) * copies;
     let mut feed =
-        Feed::new(device, specs[0].inputs(), model.preprocessing.as_ref(), data, None, ROWS)?;
+        Feed::new(device, specs[0].inputs(), model.preprocessing.as_ref(), data, None, most)?;
     let stage = |(index, (spec, own)): (usize, &(Spec, Parameters))| {
         let apart = index == first || spec.shapes().bias_spread.is_some();
         let stage =
@@ -172,9 +173,9 @@ pub(super) fn sample(
     )?;
     // Training has used the seed's own noise.
     let seed = Purpose::Prediction.key(seed, 0);
-    for start in (0..examples).step_by(ROWS) {
+    for start in (0..examples).step_by(most) {
         let (shared, noisy) = stages.split_at_mut(first);
-        let x = run(shared, 0, feed.batch(start..start + ROWS)?, None)?;
+        let x = run(shared, 0, feed.batch(start..start + most)?, None)?;
         let batch = x.shape()[0];
         if let Some((Stage::Gaussian(own), _)) = noisy.first_mut() {
             own.measure(x)?;

@@ -5,6 +5,7 @@ use crate::error::require;
 use crate::nn::{Likelihood, Snapshot};
 use crate::optim::RateSchedule;
 use crate::reference::formulas::log_alpha;
+use crate::running::Running;
 use crate::{Dataset, Device, Method, Result, Rule, Sequential, TrainConfig, Trainer};
 
 /// SWAG's iterates, and the steps between them.
@@ -103,7 +104,7 @@ impl Selection {
     }
 }
 
-/// A multiple of each parameter's variance along a walk of SGD at a constant rate.
+/// Each parameter's variance along a walk of SGD at a constant rate.
 fn swag(device: &Device, mut model: Snapshot, data: &Dataset, seed: u64) -> Result<Vec<f64>> {
     // A small noise would multiply the step, and make the walk diverge.
     if let Likelihood::Gaussian { log_variance, learned } = &mut model.likelihood {
@@ -121,14 +122,10 @@ fn swag(device: &Device, mut model: Snapshot, data: &Dataset, seed: u64) -> Resu
         ..TrainConfig::default()
     };
     let mut trainer = Trainer::new(Sequential::from_snapshot(device, &model)?, data, config)?;
-    let mut moments = vec![[0.0; 2]; model.flat().len()];
-    for count in 1..=iterates {
+    let mut walk = Running::default();
+    for _ in 0..iterates {
         (0..gap).try_for_each(|_| trainer.step().map(drop))?;
-        for ([mean, squares], value) in moments.iter_mut().zip(trainer.snapshot()?.flat()) {
-            let step = f64::from(value) - *mean;
-            *mean += step / count as f64;
-            *squares += step * (f64::from(value) - *mean);
-        }
+        walk.add(&trainer.snapshot()?.flat());
     }
-    trainer.report().map(|_| moments.into_iter().map(|[_, squares]| squares).collect())
+    trainer.report().map(|_| walk.variances().collect())
 }

@@ -23,7 +23,7 @@ struct Node<B> {
 impl<B> Node<B> {
     fn take(&self) -> Option<(Storage, Shape)> {
         let output = self.output.lock().unwrap_or_else(PoisonError::into_inner).take();
-        output.map(|Fresh { storage, shape }| (storage, shape))
+        output.map(Fresh::finish)
     }
 }
 

@@ -22,11 +22,17 @@ pub struct Fresh {
 }
 
 impl Fresh {
-    pub fn into_tensor(self) -> Tensor {
+    /// Ends the writing.
+    pub fn finish(self) -> (Storage, Shape) {
         let storage = self.storage;
         #[cfg(feature = "cuda")]
         let storage = crate::cuda::written(storage);
-        Tensor::from_storage(storage, self.shape, BackpropOp::none(), false)
+        (storage, self.shape)
+    }
+
+    pub fn into_tensor(self) -> Tensor {
+        let (storage, shape) = self.finish();
+        Tensor::from_storage(storage, shape, BackpropOp::none(), false)
     }
 }
 

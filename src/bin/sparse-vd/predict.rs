@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, value_parser};
-use serde_json::json;
+use serde::{Serialize, Serializer};
 use sparse_vd::io::replace;
 use sparse_vd::plot::{Mark, Panel, render};
 use sparse_vd::sparse::LogAlphas;
@@ -123,6 +123,26 @@ pub fn eval(Eval { query, plot }: &Eval, common: &Common) -> Outcome {
     scorecard.print(common.json)
 }
 
+/// A matrix and its width.
+struct Rows<'a, T>(&'a [T], usize);
+
+impl<T: Serialize> Serialize for Rows<'_, T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.chunks(self.1))
+    }
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    classes: Option<&'a [String]>,
+    mean: Rows<'a, f64>,
+    model_variance: Rows<'a, f64>,
+    noise_variance: Rows<'a, f64>,
+    intervals: Rows<'a, [f64; 2]>,
+    entropy: &'a [f64],
+    mutual_information: &'a [f64],
+}
+
 pub fn predict(Predict { query, out }: &Predict, common: &Common) -> Outcome {
     let ((models, data), device) =
         (query.load(out.as_deref(), false)?, common.device_at_precision(None)?);
@@ -140,22 +160,16 @@ pub fn predict(Predict { query, out }: &Predict, common: &Common) -> Outcome {
     let classes =
         classes.unwrap_or_else(|| (0..all.outputs.max(2)).map(|class| class.to_string()).collect());
     let text = if common.json {
-        let Prediction {
-            outputs,
-            mean,
-            model_variance,
-            noise_variance,
-            entropy,
-            mutual_information,
-            ..
-        } = &all;
-        let [mean, model_variance, noise_variance] =
-            [mean, model_variance, noise_variance].map(|own| Vec::from_iter(own.chunks(*outputs)));
-        let (classes, intervals) = (
-            (all.loss != Loss::SquaredError).then_some(classes),
-            Vec::from_iter(intervals.chunks(*outputs)),
-        );
-        json!({"classes": classes, "mean": mean, "model_variance": model_variance, "noise_variance": noise_variance, "intervals": intervals, "entropy": entropy, "mutual_information": mutual_information}).to_string()
+        let width = all.outputs;
+        serde_json::to_string(&Report {
+            classes: (all.loss != Loss::SquaredError).then_some(&classes),
+            mean: Rows(&all.mean, width),
+            model_variance: Rows(&all.model_variance, width),
+            noise_variance: Rows(&all.noise_variance, width),
+            intervals: Rows(&intervals, width),
+            entropy: &all.entropy,
+            mutual_information: &all.mutual_information,
+        })?
     } else {
         to_csv(&all, &intervals, &classes)?
     };
@@ -171,8 +185,11 @@ fn as_text(label: &str) -> String {
 
 fn to_csv(all: &Prediction, intervals: &[[f64; 2]], classes: &[String]) -> Outcome<String> {
     const MOMENTS: [&str; 4] = ["lower", "upper", "model_variance", "noise_variance"];
-    let (mut writer, width, regression) =
-        (csv::Writer::from_writer(Vec::new()), all.outputs, all.loss == Loss::SquaredError);
+    let (mut writer, width, regression) = (
+        csv::WriterBuilder::new().has_headers(false).from_writer(Vec::new()),
+        all.outputs,
+        all.loss == Loss::SquaredError,
+    );
     let mut header = Vec::new();
     if regression {
         let suffix = |output: usize| if width > 1 { format!("_{output}") } else { String::new() };
@@ -213,7 +230,7 @@ fn to_csv(all: &Prediction, intervals: &[[f64; 2]], classes: &[String]) -> Outco
             values.extend((width == 1).then_some(1.0 - p).iter().chain(&all.mean[cells]));
         }
         values.extend([all.entropy[example], all.mutual_information[example]]);
-        writer.write_record(values.into_iter().map(|value| format!("{:?}", value as f32)))?;
+        writer.serialize(Vec::from_iter(values.into_iter().map(|value| value as f32)))?;
     }
     Ok(String::from_utf8(writer.into_inner()?)?)
 }

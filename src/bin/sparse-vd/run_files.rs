@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use sparse_vd::io::check_writable;
-use sparse_vd::{Sequential, Trainer};
+use sparse_vd::Trainer;
+use sparse_vd::io::{ModelFile, check_writable};
 
 use crate::Outcome;
 use crate::output::note;
@@ -82,8 +82,8 @@ impl RunFiles {
     }
 
     /// Saves the model, and removes this run's checkpoint.
-    pub fn finish(&self, model: &Sequential) -> Outcome {
-        model.save(&self.out)?;
+    pub fn finish(&self, trainer: &Trainer<'_>) -> Outcome {
+        ModelFile::of(trainer.snapshot()?, &self.out)?.write()?;
         if self.own.is_some() && modified(&self.checkpoint) == self.own {
             // One that stays behind does no harm.
             let _ = std::fs::remove_file(&self.checkpoint);

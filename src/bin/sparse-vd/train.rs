@@ -57,13 +57,13 @@ pub fn run(args: &Train, common: &Common) -> Outcome {
     note!("training on {} examples for {} epochs{from}", train.examples(), trainer.config().epochs);
 
     let timing = fit(&mut trainer, files.as_mut(), args.checkpoint_every)?;
-    let model = trainer.model()?;
-    let mut scorecard =
-        Scorecard::new(&device, &[Model::Network(model.snapshot()?)], &test, MEAN, LEVEL)?;
+    let model = [Model::Network(trainer.snapshot()?)];
+    let mut scorecard = Scorecard::new(&device, &model, &test, MEAN, LEVEL)?;
+    drop(model);
     scorecard.timing = Some(timing);
     let Some(mut files) = files else { return scorecard.print(common.json) };
     // Saving comes last, so that only a run that succeeds replaces the file.
-    scorecard.print(common.json).and_then(|()| files.finish(&model)).inspect_err(|_| {
+    scorecard.print(common.json).and_then(|()| files.finish(&trainer)).inspect_err(|_| {
         if files.save_checkpoint(&mut trainer).is_ok() {
             note!("note: the trained model is in {}", files.checkpoint.display());
         }
@@ -94,8 +94,11 @@ fn start<'a>(
         seed: args.seed.unwrap_or(default.seed),
         ..default
     };
-    let model = args.network.build([train, test], trained, config.seed)?;
-    Ok(Trainer::new(Sequential::from_snapshot(device, &model)?, train, config)?)
+    let model = Sequential::from_snapshot(
+        device,
+        &args.network.build([train, test], trained, config.seed)?,
+    )?;
+    Ok(Trainer::new(model, train, config)?)
 }
 
 fn same<T: PartialEq + Debug>(flag: &str, given: Option<T>, kept: T) -> Result<(), clap::Error> {

@@ -8,14 +8,14 @@ use fearless_simd::prelude::*;
 
 use super::images::SLACK;
 use super::{Sizes, cut};
-use crate::cpu::backward::gradient_factor;
+use crate::cpu::backward::{finish_input, gradient_factor};
 use crate::cpu::dense::STRIP;
 use crate::cpu::gemm::{Left, multiply_onto};
-use crate::cpu::lanes::{ALL, add, for_lanes, keep, load, store, times, total, transpose};
-use crate::cpu::math::activate_backward;
+use crate::cpu::lanes::{ALL, add, for_lanes, keep, load, store, times, total};
 use crate::cpu::pack::{Right, Source};
 use crate::cpu::scratch::{IMAGES, PATCHES, SHARED, SUMS, Scratch};
 use crate::cpu::tiling::TILE;
+use crate::cpu::transpose::transpose;
 use crate::cpu::{Cpu, sparse};
 use crate::ops::{BackwardInput, BackwardWeight, Convolution, Sampled};
 use crate::tensor::Tile;
@@ -41,11 +41,11 @@ fn product<S: Simd>(
 }
 
 #[derive(Clone, Copy)]
-struct Layer<'a> {
-    sizes: Sizes,
-    g: View<'a>,
-    x: View<'a>,
-    sampled: Sampled<'a>,
+pub(super) struct Layer<'a> {
+    pub sizes: Sizes,
+    pub g: View<'a>,
+    pub x: View<'a>,
+    pub sampled: Sampled<'a>,
 }
 
 impl Cpu {
@@ -55,6 +55,14 @@ impl Cpu {
         op: BackwardInput<'_>,
     ) -> Result<()> {
         let (sizes, mut shared) = (Sizes::new(convolution), Scratch::take(&SHARED));
+        let layer = Layer { sizes, g: op.g, x: op.x, sampled: op.sampled };
+        if layer.is_narrow() {
+            let group = sizes.group_of(0).len();
+            let tiles = op.dx.tiles([1, group * ((1 << 14) / group).max(1)]);
+            return self.pool.run(layer.threads(self), tiles, |dx| {
+                dispatch!(self.level, simd => layer.narrow_input_tile(simd, [op.w, op.s], op.input_activation, dx))
+            });
+        }
         let second = match op.sampled {
             Sampled::Lrt { .. } => Some(op.s),
             Sampled::Flipout { flips, .. } => Some(flips.delta),
@@ -67,10 +75,7 @@ impl Cpu {
             }
         }
         let weights = reordered.map(ViewMut::into_view);
-        let (layer, weights) = (
-            Layer { sizes, g: op.g, x: op.x, sampled: op.sampled },
-            &weights[..1 + usize::from(second.is_some())],
-        );
+        let weights = &weights[..1 + usize::from(second.is_some())];
         self.pool.run(layer.threads(self), op.dx.tiles([sizes.together, sizes.group_of(0).len()]), |dx| {
             dispatch!(self.level, simd => layer.input_tile(simd, weights, op.input_activation, dx))
         })
@@ -103,6 +108,9 @@ impl Cpu {
                     .map(move |tile| (part * each..batch.min((part + 1) * each), tile))
             });
         self.pool.run(layer.threads(self), tiles, |(examples, tile)| {
+            if layer.is_narrow() {
+                return dispatch!(self.level, simd => layer.narrow_weight_tile(simd, examples, tile));
+            }
             dispatch!(self.level, simd => layer.weight_tile(simd, examples, scatters, tile))
         })?;
         dispatch!(self.level, simd => layer.combine(simd, sums.view(), &mut op))
@@ -110,6 +118,10 @@ impl Cpu {
 }
 
 impl<'a> Layer<'a> {
+    fn is_narrow(&self) -> bool {
+        self.sizes.is_narrow() && !matches!(self.sampled, Sampled::Flipout { .. })
+    }
+
     fn threads(&self, cpu: &Cpu) -> usize {
         cpu.pool
             .threads_for((self.g.shape()[0] * self.g.shape()[1]).saturating_mul(self.sizes.depth))
@@ -160,8 +172,9 @@ impl<'a> Layer<'a> {
         let (group, padded) = (dx.cols.start / len, sizes.padded_len());
         let channels = group * sizes.outputs..(group + 1) * sizes.outputs;
         let [mut planes, mut patches, mut sums] = [&IMAGES, &PATCHES, &SUMS].map(Scratch::take);
-        let (folded, seconds) =
-            planes.values(2 * images * padded + len)?.split_at_mut(2 * images * padded);
+        let (folded, unpadded) =
+            planes.values(2 * (images * padded + len))?.split_at_mut(2 * images * padded);
+        let (firsts, seconds) = unpadded.split_at_mut(len);
         folded.fill(0.0);
         for chunk in sizes.chunks(images) {
             let (area, shape) = (sizes.outputs * chunk.len(), [sizes.outputs, chunk.len()]);
@@ -188,7 +201,7 @@ impl<'a> Layer<'a> {
         }
         for (i, example) in dx.rows.clone().enumerate() {
             let (x, dx) = (&self.x.row(example)[dx.cols.clone()], dx.out.row(i));
-            sizes.unpad(simd, &folded[i * padded..], dx);
+            sizes.unpad(simd, &folded[i * padded..], firsts);
             if weights.len() == 2 {
                 sizes.unpad(simd, &folded[(images + i) * padded..], seconds);
             }
@@ -199,15 +212,7 @@ impl<'a> Layer<'a> {
                     .zip(signs)
                     .for_each(|(plane, sign)| plane.iter_mut().for_each(|value| *value *= sign));
             }
-            for_lanes!(at in len => {
-                let (x, first) = (load(simd, x, at), load(simd, dx, at));
-                let gradient = match self.sampled {
-                    Sampled::Lrt { .. } => (x + x).mul_add(load(simd, seconds, at), first),
-                    Sampled::Flipout { .. } => first + load(simd, seconds, at),
-                    _ => first,
-                };
-                store(activate_backward(activation, x, gradient), dx, at);
-            });
+            finish_input(simd, self.sampled, activation, [firsts, seconds, x], dx);
         }
         Ok(())
     }

@@ -5,7 +5,6 @@ use std::ops::Range;
 use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
-use super::images::SLACK;
 use super::{Sizes, cut};
 use crate::cpu::dense::STRIP;
 use crate::cpu::forward::{Second, finish};
@@ -73,7 +72,7 @@ impl Layer<'_> {
         let [mut images, mut sums, mut taps] = [&IMAGES, &SUMS, &PATCHES].map(Scratch::take);
         let taps = bytemuck::cast_slice_mut(taps.values(sizes.depth)?);
         sizes.taps(taps);
-        let len = y.rows.len() * sizes.padded_len() + SLACK;
+        let len = y.rows.len() * sizes.padded_len() + 2 * LANES;
         let (plain, flipped) = images.values(2 * len)?.split_at_mut(len);
         for (group, channels, first) in
             cut(y.cols.start / sizes.positions..y.cols.end / sizes.positions, sizes.outputs)
@@ -127,9 +126,15 @@ impl Layer<'_> {
         (group, channels): (usize, Range<usize>),
         [means, seconds, randoms]: [&mut ViewMut<'_>; 3],
     ) -> Result<()> {
-        let (sizes, corners) = (&self.sizes, self.sizes.corners(chunk, false));
+        let sizes = &self.sizes;
+        let corners = (!sizes.is_narrow()).then(|| sizes.corners(chunk, false));
         let rows = group * sizes.outputs + channels.start..group * sizes.outputs + channels.end;
         let product = |weights: Left<'_>, images: &[f32], squared, out: &mut ViewMut<'_>| {
+            let Some(corners) = &corners else {
+                let weights = weights.matrix().rows(rows.clone());
+                sizes.slide(simd, weights, (images, squared), taps, chunk, out);
+                return Ok(());
+            };
             let right =
                 Source::Taps(Taps { images, rows: taps, cols: &corners[..chunk.len()], squared });
             multiply_onto(simd, weights.rows(rows.clone()), right, out.reborrow(), false)

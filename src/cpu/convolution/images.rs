@@ -6,8 +6,9 @@ use fearless_simd::f32x8;
 use fearless_simd::prelude::*;
 
 use super::Sizes;
-use crate::cpu::lanes::{add, transpose};
+use crate::cpu::lanes::add;
 use crate::cpu::tiling::TILE;
+use crate::cpu::transpose::transpose;
 use crate::{View, ViewMut};
 
 /// Unfolding moves this many values at a time, so its source and its rows need as many to spare.

@@ -7,6 +7,7 @@
 mod backward;
 mod forward;
 mod images;
+mod narrow;
 mod scatter;
 
 use std::ops::Range;

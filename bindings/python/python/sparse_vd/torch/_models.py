@@ -18,12 +18,7 @@ def layers_of(model: nn.Module) -> list[Layer]:
 
 def distinct_layers(model: nn.Module) -> list[Layer]:
     """One of each set of layers that share their weights."""
-    layers = layers_of(model)
-    return [
-        own
-        for index, own in enumerate(layers)
-        if not any(own.weight is other.weight for other in layers[:index])
-    ]
+    return list({id(layer.weight): layer for layer in layers_of(model)}.values())
 
 
 def kl(model: nn.Module) -> Tensor:

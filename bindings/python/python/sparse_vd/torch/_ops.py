@@ -7,13 +7,14 @@ size. The parameters come in the order of `Compiled.names`.
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparse_vd import _native
 
+from ._dispatch import define
 from ._memory import Place, adjacent, as_rows, flat, matrix, place_of
 
 _PRECISIONS = {torch.float32: 0, torch.bfloat16: 2, torch.float16: 3}
@@ -53,6 +54,13 @@ def _given(*tensors: Tensor | None) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
+def allows_tf32() -> bool:
+    """Where the newer setting exists it reflects both, and reading the older one can raise."""
+    matmul = torch.backends.cuda.matmul
+    newer = getattr(matmul, "fp32_precision", None)
+    return bool(matmul.allow_tf32 if newer is None else newer == "tf32")
+
+
 def _call(
     place: Place, rows: Tensor, parameters: Sequence[Tensor], key: Tensor | None, row_offset: int
 ) -> Any:
@@ -64,7 +72,7 @@ def _call(
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         rank = torch.distributed.get_rank() if distributed and row_offset < 0 else 0
         noise = (key.data_ptr(), rank, max(row_offset, 0))
-    tf32 = rows.is_cuda and torch.backends.cuda.matmul.allow_tf32
+    tf32 = rows.is_cuda and allows_tf32()
     precision = _PRECISIONS[rows.dtype] or (_TF32 if tf32 else 0)
     return place, precision, list(map(flat, parameters)), matrix(rows), noise
 
@@ -177,18 +185,6 @@ def _kl_backward(g: Tensor, parameters: Sequence[Tensor], config: str) -> list[T
     return results
 
 
-def _define(run: Any, outputs: Any) -> Any:
-    op = torch.library.custom_op(f"sparse_vd::{run.__name__[1:]}", run, mutates_args=())
-    op.register_fake(outputs)
-    return op
-
-
-layer = _define(_layer, _layer_outputs)
-layer_backward = _define(_layer_backward, _layer_gradients)
-kl = _define(_kl, lambda weight, *_: weight.new_empty(2, dtype=torch.float64))
-kl_backward = _define(_kl_backward, _kl_gradients)
-
-
 def _placed(
     gradients: Sequence[Tensor | None], slots: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
@@ -225,11 +221,9 @@ def _differentiate_kl(ctx: Any, g: Tensor) -> Any:
     return *_placed([own if own.numel() else None for own in results], slots), None
 
 
-def _refuse(*_: Any) -> NoReturn:
-    raise NotImplementedError("sparse_vd has no double backward: its gradients have no gradients")
-
-
-layer.register_autograd(_differentiate_layer, setup_context=_keep_layer)
-kl.register_autograd(_differentiate_kl, setup_context=_keep_kl)
-layer_backward.register_autograd(_refuse)
-kl_backward.register_autograd(_refuse)
+layer = define(_layer, _layer_outputs, _keep_layer, _differentiate_layer)
+layer_backward = define(_layer_backward, _layer_gradients)
+kl = define(
+    _kl, lambda weight, *_: weight.new_empty(2, dtype=torch.float64), _keep_kl, _differentiate_kl
+)
+kl_backward = define(_kl_backward, _kl_gradients)
