@@ -11,11 +11,14 @@ use crate::{Outcome, fit, network};
 
 const RATES: [f32; 4] = [0.005, 0.01, 0.05, 0.1];
 
+/// The weights' decay, times the number of rows.
+const DECAYS: [f64; 3] = [0.05, 0.5, 5.0];
+
 fn noise(log_variance: f32) -> Likelihood {
     Likelihood::Gaussian { log_variance: vec![log_variance], learned: false }
 }
 
-fn train(device: &Device, data: &Dataset, rate: f32) -> Outcome<Snapshot> {
+fn train(device: &Device, data: &Dataset, (rate, decay): (f32, f64)) -> Outcome<Snapshot> {
     let preprocessing =
         Some(Preprocessing { targets: data.target_scaling(), ..data.preprocessing() });
     let model = Snapshot {
@@ -30,7 +33,7 @@ fn train(device: &Device, data: &Dataset, rate: f32) -> Outcome<Snapshot> {
         TrainConfig {
             batch_size: 128,
             learning_rate: 0.01,
-            weight_decay: 0.05 / data.examples() as f64,
+            weight_decay: decay / data.examples() as f64,
             ..TrainConfig::default()
         }
         .for_examples(data.examples()),
@@ -50,16 +53,16 @@ fn score(
         .metrics(0.95)?)
 }
 
-/// The rate and the noise are chosen on a fifth of the training rows. The test rows are scored once.
+/// The rate, the decay and the noise are chosen on a fifth of the training rows. The test rows are scored once.
 fn split(device: &Device, data: &Dataset, test: &[u32]) -> Outcome<[f64; 2]> {
     let all = data
         .select(&Vec::from_iter((0..data.examples() as u32).filter(|row| !test.contains(row))))?;
-    let ((most, validation), mut best) = (all.hold_out(0.2, 0)?, (f64::INFINITY, 0.0, 0.0));
-    for rate in RATES {
-        let model = train(device, &most, rate)?;
-        for log_variance in (-14..=0).map(|step| 0.5 * step as f32) {
+    let ((most, validation), mut best) = (all.hold_out(0.2, 0)?, (f64::INFINITY, (0.0, 0.0), 0.0));
+    for setting in RATES.into_iter().flat_map(|rate| DECAYS.map(|decay| (rate, decay))) {
+        let model = train(device, &most, setting)?;
+        for log_variance in (-28..=0).map(|step| 0.25 * step as f32) {
             let nll = score(device, &model, log_variance, &validation, 200)?.nll;
-            best = if nll < best.0 { (nll, rate, log_variance) } else { best };
+            best = if nll < best.0 { (nll, setting, log_variance) } else { best };
         }
     }
     let metrics =

@@ -99,7 +99,8 @@ impl Cpu {
         let mut shared = Scratch::take(&SHARED);
         let [h] = shared.matrices(g.shape())?;
         let h = gradient_factor(sampled).map_or(Ok(g), |factor| self.run_times(g, factor, h))?;
-        let (threads, size) = self.backward_tiling(sampled, dx.shape(), g.shape()[1], TILE);
+        let (threads, size) =
+            self.backward_tiling(sampled, dx.shape(), g.shape()[1], [TILE[0], self.strip()]);
         let inputs = Inputs::new([g, h], x, sampled);
         self.pool.run(
             threads,
@@ -118,7 +119,8 @@ impl Cpu {
         if let Some(mut db) = db {
             dispatch!(self.level, simd => sum_rows(simd, inputs.g.matrix(), db.row(0), accumulate));
         }
-        let (threads, size) = self.backward_tiling(sampled, dw.shape(), g.shape()[0], TILE);
+        let (threads, size) =
+            self.backward_tiling(sampled, dw.shape(), g.shape()[0], [TILE[0], self.strip()]);
         let mut ds = ds.map(|ds| ds.tiles(size));
         let tiles = dw.tiles(size).map(|dw| (dw, ds.as_mut().and_then(Iterator::next)));
         self.pool.run(threads, tiles, |(mut dw, ds)| {
@@ -163,7 +165,7 @@ impl Cpu {
         self.pool.run(threads, PosteriorTile::all(update, size), |tile| {
             let (mut sums, [rows, cols]) = (Scratch::take(&SUMS), tile.place());
             let [mut dw, mut ds] = sums.matrices([rows.len(), cols.len()])?;
-            let strips = [usize::MAX, TILE[1].next_multiple_of(column_unit(sampled))];
+            let strips = [usize::MAX, self.strip().next_multiple_of(column_unit(sampled))];
             for (dw, ds) in dw.reborrow().tiles(strips).zip(ds.reborrow().tiles(strips)) {
                 let (s, cols) =
                     (dw.of(tile.s()), cols.start + dw.cols.start..cols.start + dw.cols.end);

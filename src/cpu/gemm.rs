@@ -100,6 +100,7 @@ fn multiply_in<S: Simd, V: Register<S>>(
     }
     match (left.sparse, V::LEN) {
         (true, 4) => with!(sparse, 48),
+        (true, 16) => with!(sparse, 192),
         (true, _) => with!(sparse, 96),
         (false, 16) => with!(dense, 64),
         (false, 4) if !has_32_registers => with!(dense, 8),
@@ -127,7 +128,7 @@ fn passes<S: Simd, V: Register<S>, const WIDTH: usize>(
     let mut scratch = Scratch::take(&PANELS);
     for start in (0..depth).step_by(pass) {
         let depths = start..depth.min(start + pass);
-        let panels = scratch.values(depths.len() * cols.next_multiple_of(WIDTH) + 8)?;
+        let panels = scratch.values(depths.len() * cols.next_multiple_of(WIDTH) + LANES)?;
         right.pack::<S, WIDTH>(simd, depths.clone(), panels);
         sweep(
             simd,

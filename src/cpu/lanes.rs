@@ -54,6 +54,16 @@ fn load_short<S: Simd>(simd: S, values: &[f32]) -> Lanes<S> {
     Lanes::load_array(simd, padded)
 }
 
+/// A register of every first or second value, from the start of a slice.
+#[inline(always)]
+pub(super) fn strided<S: Simd, V: Register<S>, const STRIDE: usize>(simd: S, values: &[f32]) -> V {
+    let first = V::from_slice(simd, &values[..V::LEN]);
+    match STRIDE {
+        1 => first,
+        _ => first.deinterleave(V::from_slice(simd, &values[V::LEN..2 * V::LEN])).0,
+    }
+}
+
 /// Stores as many lanes as fit from `at` on.
 #[inline(always)]
 pub(super) fn store<S: Simd>(lanes: Lanes<S>, values: &mut [f32], at: usize) {

@@ -19,6 +19,7 @@ mod optimise;
 mod pack;
 mod passes;
 mod per_example;
+mod picks;
 mod pool;
 mod pruned;
 mod scratch;
@@ -87,6 +88,10 @@ impl Backend for Cpu {
     fn description(&self) -> String {
         let (simd, threads) = (format!("{:?}", self.simd).to_lowercase(), self.pool.threads());
         format!("{simd}, {threads} thread{}", if threads == 1 { "" } else { "s" })
+    }
+
+    fn host_threads(&self) -> usize {
+        self.pool.threads()
     }
 
     fn precisions(&self) -> &'static [Precision] {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use fearless_simd::f32x8;
 use fearless_simd::prelude::*;
 
-use super::lanes::{LANES, load, prefetch, store};
+use super::lanes::{LANES, Lanes, Register, load, prefetch, store, strided};
 use super::transpose::transpose;
 use crate::{View, ViewMut};
 
@@ -20,12 +20,14 @@ pub(super) struct Right<'a> {
 /// A right operand that is never stored: a row for each tap, with its pixel at each position.
 #[derive(Clone, Copy)]
 pub(super) struct Taps<'a> {
-    /// It has eight values to spare at its end.
+    /// It has two vectors to spare at its end.
     pub images: &'a [f32],
     /// Where each row starts in the images.
     pub rows: &'a [u32],
     /// Where each column lies from there, in rising order.
     pub cols: &'a [u32],
+    /// The usual distance from one column to the next.
+    pub stride: usize,
     pub squared: bool,
 }
 
@@ -48,7 +50,7 @@ impl Source<'_> {
         }
     }
 
-    /// Writes these depths as panels of `WIDTH` columns, one after another. `panels` has eight values to spare.
+    /// Writes these depths as panels of `WIDTH` columns, one after another. `panels` has a vector to spare.
     #[inline(never)]
     pub(super) fn pack<S: Simd, const WIDTH: usize>(
         self,
@@ -65,15 +67,32 @@ impl Source<'_> {
                     (false, true) => right.pack_rows::<S, WIDTH, true>(simd, depths, panels),
                     (false, false) => right.pack_rows::<S, WIDTH, false>(simd, depths, panels),
                 },
-                Self::Taps(taps) => taps.pack::<S, WIDTH>(simd, depths, panels),
+                Self::Taps(taps) => {
+                    let long = taps
+                        .cols
+                        .get(8)
+                        .is_some_and(|ninth| (ninth - taps.cols[0]) as usize == 8 * taps.stride);
+                    match (S::f32s::LEN == LANES && long, taps.stride) {
+                        (true, 2) => taps.pack::<S, Lanes<S>, WIDTH, 2>(simd, depths, panels),
+                        (true, _) => taps.pack::<S, Lanes<S>, WIDTH, 1>(simd, depths, panels),
+                        (false, 2) => taps.pack::<S, f32x8<S>, WIDTH, 2>(simd, depths, panels),
+                        (false, _) => taps.pack::<S, f32x8<S>, WIDTH, 1>(simd, depths, panels),
+                    }
+                }
             },
         );
     }
 }
 
 impl Taps<'_> {
+    /// Each move takes a register of every `STRIDE`th value.
     #[inline(always)]
-    fn pack<S: Simd, const WIDTH: usize>(self, simd: S, depths: Range<usize>, panels: &mut [f32]) {
+    fn pack<S: Simd, V: Register<S>, const WIDTH: usize, const STRIDE: usize>(
+        self,
+        simd: S,
+        depths: Range<usize>,
+        panels: &mut [f32],
+    ) {
         let rows = &self.rows[depths];
         let furthest = rows
             .iter()
@@ -81,37 +100,36 @@ impl Taps<'_> {
             .zip(self.cols.iter().max())
             .map_or(0, |(&row, &col)| row as usize + col as usize);
         assert!(
-            furthest + 8 <= self.images.len()
-                && rows.len() * self.cols.len().next_multiple_of(WIDTH) + 8 <= panels.len()
+            furthest + STRIDE * V::LEN <= self.images.len()
+                && rows.len() * self.cols.len().next_multiple_of(WIDTH) + V::LEN <= panels.len()
         );
         for (index, cols) in self.cols.chunks(WIDTH).enumerate() {
             let panel = &mut panels[index * rows.len() * WIDTH..];
             if cols.len() < WIDTH {
                 panel[..rows.len() * WIDTH].fill(0.0);
             }
-            // Each move takes eight values. The next one, or the next row, mends what it overran.
+            // The next move, or the next row, mends what each one overran.
             let (mut moves, mut count) = ([[0; 2]; WIDTH], 0);
             for (to, &from) in cols.iter().enumerate() {
                 let [last_from, last_to] = moves[count.max(1) - 1];
-                if count == 0 || to - last_to == 8 || from as usize - last_from != to - last_to {
+                let lane = to - last_to;
+                if count == 0 || lane == V::LEN || from as usize - last_from != STRIDE * lane {
                     (moves[count], count) = ([from as usize, to], count + 1);
                 }
             }
-            let (images, panel) = (self.images.as_ptr(), panel.as_mut_ptr());
-            let copy = std::convert::identity(
+            let mut copy = std::convert::identity(
                 #[inline(always)]
                 |k: usize, row: u32, [from, to]: [usize; 2]| {
-                    // SAFETY: the assertion above covers eight values from any pixel, and any place.
-                    unsafe {
-                        let values = f32x8::load_array(
-                            simd,
-                            images.add(row as usize + from).cast::<[f32; 8]>().read(),
-                        );
-                        panel
-                            .add(k * WIDTH + to)
-                            .cast::<[f32; 8]>()
-                            .write(if self.squared { values * values } else { values }.to_array());
-                    }
+                    let (from, to) = (row as usize + from, k * WIDTH + to);
+                    // SAFETY: the assertion above covers a move from any pixel, to any place.
+                    let (from, to) = unsafe {
+                        (
+                            self.images.get_unchecked(from..from + STRIDE * V::LEN),
+                            panel.get_unchecked_mut(to..to + V::LEN),
+                        )
+                    };
+                    let values = strided::<S, V, STRIDE>(simd, from);
+                    if self.squared { values * values } else { values }.store_slice(to);
                 },
             );
             for (k, &row) in rows.iter().enumerate() {
@@ -120,7 +138,9 @@ impl Taps<'_> {
                     copy(k, row, first);
                     copy(k, row, second);
                 } else {
-                    moves[..count].iter().for_each(|&each| copy(k, row, each));
+                    for &each in &moves[..count] {
+                        copy(k, row, each);
+                    }
                 }
             }
         }

@@ -6,17 +6,18 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{dispatch, f32x4, f32x8};
 
-use super::Cpu;
-use super::lanes::{LANES, Lanes, Register, load, prefetch, store};
+use super::lanes::{LANES, Lanes, Register, load, store};
 use super::math::activate;
+use super::picks::Picks;
 use super::scratch::{IMAGES, PATCHES, SUMS, Scratch};
 use super::tiling::COPY_WORK;
-use super::transpose::{transpose, turned};
+use super::transpose::transpose;
+use super::{Cpu, SimdLevel};
 use crate::ops::{Convolution, Pooling, SparseForward, SparseLayer};
 use crate::{Activation, Result, View, ViewMut};
 
-/// The most examples side by side.
-const SIDE_BY_SIDE: usize = 32;
+/// The most examples side by side, with AVX-512. Narrower registers take half as many.
+const SIDE_BY_SIDE: usize = 64;
 /// Fewer go if a layer's values would then pass this many, and leave the L2 cache.
 const CACHED: usize = 1 << 16;
 /// Vectors read and write past the ends of their spans by less than this.
@@ -24,40 +25,6 @@ const SLACK: usize = 2 * SIDE_BY_SIDE;
 
 fn padded(of: &Convolution) -> [usize; 2] {
     [0, 1].map(|axis| of.input[axis + 1] + 2 * of.window.padding[axis])
-}
-
-/// The columns of the input that the first layer takes.
-#[derive(Clone, Copy)]
-struct Picks<'a> {
-    /// All of them, if there is no list.
-    inputs: Option<&'a [u32]>,
-    count: usize,
-    /// Runs of four columns that cover them: the first, and then the row that each goes to. Row
-    /// `count` takes those that are not wanted.
-    quads: &'a [[u32; 5]],
-}
-
-impl<'a> Picks<'a> {
-    fn column(self, index: usize, cols: usize) -> usize {
-        self.inputs.map_or(index, |all| (all[index] as usize).min(cols - 1))
-    }
-
-    /// There are at least four `cols`, and room for a run for each pick.
-    fn plan(&mut self, cols: usize, room: &'a mut [[u32; 5]]) {
-        let (mut runs, mut first, mut free) = (0, 0, usize::MAX);
-        for index in 0..self.count {
-            let column = self.column(index, cols);
-            if column < free || column >= first + 4 {
-                first = column.min(cols - 4);
-                room[runs] = [self.count as u32; 5];
-                room[runs][0] = first as u32;
-                runs += 1;
-            }
-            room[runs - 1][1 + column - first] = index as u32;
-            free = column + 1;
-        }
-        self.quads = &room[..runs];
-    }
 }
 
 impl Cpu {
@@ -71,16 +38,16 @@ impl Cpu {
                 .max(of.out_channels * positions);
             work = work.saturating_add(values.shape()[1] * positions);
         }
+        let side = if self.simd == SimdLevel::Avx512 { SIDE_BY_SIDE } else { SIDE_BY_SIDE / 2 };
         let most = if widest > 16 * CACHED {
             1
         } else {
-            1 << (CACHED / widest.max(1)).clamp(8, SIDE_BY_SIDE).ilog2()
+            1 << (CACHED / widest.max(1)).clamp(8, side).ilog2()
         };
-        let inputs = inputs.map(|inputs| inputs.row(0));
-        let (mut scratch, count) = (Scratch::take(&SUMS), inputs.map_or(x.shape()[1], <[_]>::len));
-        let mut picks = Picks { inputs, count, quads: &[] };
-        if y.shape()[0] > 1 && x.shape()[1] >= 4 {
-            picks.plan(x.shape()[1], bytemuck::cast_slice_mut(scratch.values(5 * count)?));
+        let mut scratch = Scratch::take(&SUMS);
+        let mut picks = Picks::new(inputs.map(|inputs| inputs.row(0)), x.shape()[1]);
+        if y.shape()[0] > 1 {
+            picks.plan(self.simd, &mut scratch)?;
         }
         let run = |x: View<'_>, y: ViewMut<'_>| dispatch!(self.level, simd => run(simd, x, picks, layers, widest, y));
         if y.shape()[0] <= most {
@@ -108,17 +75,21 @@ fn run<S: Simd>(
         return Ok(());
     }
     if layers.is_empty() {
-        (0..rows).for_each(|i| pick(x.row(i), picks.inputs, y.row(i)));
+        (0..rows).for_each(|i| picks.pick(x.row(i), y.row(i)));
         return Ok(());
     }
-    let (side, mut scratch) =
-        (if rows == 1 { 1 } else { rows.next_power_of_two().max(4) }, Scratch::take(&IMAGES));
+    let side = match rows {
+        1 => 1,
+        2..=8 => rows.next_multiple_of(4),
+        _ => rows.next_multiple_of(LANES),
+    };
+    let mut scratch = Scratch::take(&IMAGES);
     let len = (widest * side).next_multiple_of(LANES) + SLACK;
     let (mut values, mut spare) = scratch.values(2 * len)?.split_at_mut(len);
     if side == 1 {
-        pick(x.row(0), picks.inputs, values)
+        picks.pick(x.row(0), values)
     } else {
-        spread_out(simd, x, picks, side, values)
+        picks.spread_out(simd, x, side, values)
     }
     for layer in layers {
         let of = &layer.convolution;
@@ -145,49 +116,6 @@ fn run<S: Simd>(
         transpose::<S, false>(simd, View::with_pitch(values, [outputs, rows], side), y);
     }
     Ok(())
-}
-
-#[inline(always)]
-fn pick(row: &[f32], inputs: Option<&[u32]>, out: &mut [f32]) {
-    let Some((inputs, last)) = inputs.zip(row.len().checked_sub(1)) else {
-        return out[..row.len()].copy_from_slice(row);
-    };
-    out.iter_mut().zip(inputs).for_each(|(out, &input)| *out = row[last.min(input as usize)]);
-}
-
-/// Writes the picked columns of `x` as rows of `side` values. Missing examples repeat the last.
-#[inline(always)]
-fn spread_out<S: Simd>(simd: S, x: View<'_>, picks: Picks<'_>, side: usize, out: &mut [f32]) {
-    let ([rows, cols], pitch, count) = (x.shape(), x.layout().pitch, picks.count);
-    assert!(out.len() >= (count + 1) * side && side.is_multiple_of(4));
-    if cols < 4 {
-        return (0..count * side).for_each(|at| {
-            out[at] = x.row((at % side).min(rows - 1))[picks.column(at / side, cols)]
-        });
-    }
-    // Four examples at a time are read from start to end, which the prefetcher follows.
-    for first in (0..side).step_by(4) {
-        let sources = [0, 1, 2, 3].map(|i| x.row::<f32>((first + i).min(rows - 1)).as_ptr());
-        for quad in picks.quads {
-            let [start, places @ ..] = quad.map(|own| own as usize);
-            let mut block = [f32x4::splat(simd, 0.0); 4];
-            for (row, source) in block.iter_mut().zip(sources) {
-                prefetch(source.wrapping_add(start + 4 * pitch));
-                // SAFETY: the plan keeps `start + 4` within the row's length.
-                *row =
-                    f32x4::load_array(simd, unsafe { source.add(start).cast::<[f32; 4]>().read() });
-            }
-            for (column, place) in turned(block).into_iter().zip(places) {
-                // SAFETY: `place` is at most `count`, and `first + 4` at most `side`.
-                unsafe {
-                    out.as_mut_ptr()
-                        .add(place * side + first)
-                        .cast::<[f32; 4]>()
-                        .write(column.to_array())
-                };
-            }
-        }
-    }
 }
 
 fn pad(of: &Convolution, side: usize, images: &[f32], out: &mut [f32]) {
@@ -307,7 +235,8 @@ impl Row<'_> {
                 ..=4 => self.sum::<S, f32x4<S>, 1, 4>(simd, images, out),
                 5..=8 => self.sum::<S, f32x8<S>, 1, 4>(simd, images, out),
                 9..=16 => self.sum::<S, Lanes<S>, 1, 4>(simd, images, out),
-                17..=48 => self.sum::<S, Lanes<S>, 2, 2>(simd, images, out),
+                17..=32 => self.sum::<S, Lanes<S>, 2, 2>(simd, images, out),
+                33..=48 => self.sum::<S, Lanes<S>, 3, 2>(simd, images, out),
                 _ => self.sum::<S, Lanes<S>, 4, 1>(simd, images, out),
             };
         }

@@ -71,6 +71,9 @@ pub(super) fn sweep<S: Simd, V: Register<S>, const WIDTH: usize>(
                                 3..=5 => {
                                     sum::<S, V, WIDTH, 5>(simd, row, *mask, panel, out, accumulate)
                                 }
+                                6..=8 => {
+                                    sum::<S, V, WIDTH, 8>(simd, row, *mask, panel, out, accumulate)
+                                }
                                 _ => {
                                     sum::<S, V, WIDTH, 12>(simd, row, *mask, panel, out, accumulate)
                                 }

@@ -2,8 +2,8 @@
 
 use fearless_simd::dispatch;
 
-use super::Cpu;
 use super::lanes::{LANES, times};
+use super::{Cpu, SimdLevel};
 use crate::{Result, View, ViewMut};
 
 /// The largest tile of a product, as rows of its left operand by columns of its right. Its sums
@@ -47,6 +47,11 @@ impl Cpu {
                 std::cmp::min_by_key([counts[0] + 1, counts[1]], [counts[0], counts[1] + 1], cost);
         }
         (threads, size(counts))
+    }
+
+    /// The columns of a backward product that are packed at once: a few whole panels.
+    pub(super) fn strip(&self) -> usize {
+        if self.simd == SimdLevel::Avx512 { 384 } else { TILE[1] }
     }
 
     /// `out = a ⊙ b`

@@ -92,6 +92,11 @@ macro_rules! ops {
             /// The precisions that it computes in; f32 is always among them.
             fn precisions(&self) -> &'static [Precision];
 
+            /// The threads that work on the host may use beside it.
+            fn host_threads(&self) -> usize {
+                std::thread::available_parallelism().map_or(1, usize::from)
+            }
+
             /// The memory that it works in.
             fn location(&self) -> Location {
                 Location::Host
@@ -207,6 +212,11 @@ impl Device {
     /// The hardware, in words.
     pub fn description(&self) -> String {
         self.backend.description()
+    }
+
+    /// The threads for work on the host, such as Laplace's algebra.
+    pub fn host_threads(&self) -> usize {
+        self.backend.host_threads()
     }
 
     /// The memory that operands must be in.

@@ -1,12 +1,17 @@
 //! The generalised Gauss-Newton matrix Σ JᵀΛJ: whole over a subnetwork, or its diagonal over all.
 
+use std::ops::Range;
+
 use faer::linalg::matmul::matmul;
 use faer::linalg::matmul::triangular::{self, BlockStructure};
-use faer::{Accum, Mat, MatRef, Par};
+use faer::{Accum, Mat, MatMut, MatRef, Par};
+use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use super::factored::Factors;
 use super::jacobian::{Jacobian, Part, hessian_roots};
 use crate::nn::Snapshot;
-use crate::{Dataset, Device, Result, Spec};
+use crate::{Dataset, Device, Error, Result, Spec};
 
 /// Where a subnetwork's parameters lie in one layer.
 struct Picks {
@@ -59,15 +64,45 @@ impl Columns {
         })
     }
 
+    fn wanted(&self) -> Vec<bool> {
+        self.layers.iter().map(|own| !own.places.is_empty()).collect()
+    }
+
+    /// Room for the factored form, if there is one and it pays.
+    fn factors(&self, model: &Snapshot) -> Option<Factors> {
+        let mut units = Vec::new();
+        for (Picks { first, ends, .. }, (spec, _)) in self.layers.iter().zip(&model.layers) {
+            if spec.convolution().is_some() && !ends.is_empty() {
+                return None;
+            }
+            let mut start = *first;
+            for run in ends.chunk_by(|a, b| a[0] == b[0]) {
+                units.push(start..start + run.len());
+                start += run.len();
+            }
+        }
+        let directions = hessian_roots(model, &[]).len();
+        Factors::new(units, directions, self.network.batches().next()?.len())
+    }
+
+    /// As `pull`, in the factored form.
+    fn pull_factors(&mut self, directions: &[Vec<f32>], factors: &mut Factors) -> Result<()> {
+        self.network.backward(directions, &self.wanted(), |direction, layer, part| {
+            let Picks { first, ends, widths, .. } = &self.layers[layer];
+            if let Part::Linear { x, g } = part {
+                factors.set(direction, *first, ends, [g, x], *widths);
+            }
+        })
+    }
+
     /// Fills `rows` with the gradients of these directions in the latest batch's outputs.
     pub(super) fn pull(&mut self, directions: &[Vec<f32>]) -> Result<()> {
-        let (count, rows) = (directions.len(), &mut self.rows);
+        let (count, wanted, rows) = (directions.len(), self.wanted(), &mut self.rows);
         rows.resize_with(
             rows.nrows(),
             directions.iter().map(Vec::len).sum::<usize>() / self.outputs,
             |_, _| 0.0,
         );
-        let wanted: Vec<_> = self.layers.iter().map(|own| !own.places.is_empty()).collect();
         self.network.backward(directions, &wanted, |direction, layer, part| {
             let Picks { first, places, ends, widths: [outputs, inputs] } = &self.layers[layer];
             match part {
@@ -92,30 +127,67 @@ impl Columns {
     }
 }
 
-/// The lower triangle of the matrix over a subnetwork.
+/// The columns of the plain product that a thread takes at a time.
+const PIECE: usize = 192;
+
+/// Visits each piece's number and columns, in any order. The pieces follow one another.
+fn for_pieces(
+    pool: &ThreadPool,
+    mut rest: MatMut<'_, f64>,
+    pieces: &[Range<usize>],
+    visit: impl Fn(usize, MatMut<'_, f64>) + Sync,
+) {
+    let mut parts = Vec::new();
+    for piece in pieces {
+        let own;
+        (own, rest) = rest.split_at_col_mut(piece.len());
+        parts.push(own);
+    }
+    let parts = parts.into_par_iter().with_max_len(1).enumerate();
+    pool.install(|| parts.for_each(|(index, own)| visit(index, own)));
+}
+
+/// The lower triangle of the matrix over a subnetwork. No sum depends on the number of threads.
 pub(super) fn whole(
     device: &Device,
     model: &Snapshot,
     data: &Dataset,
     indices: &[u32],
 ) -> Result<Mat<f64>> {
-    let (mut columns, mut sum) =
-        (Columns::new(device, model, data, indices)?, Mat::zeros(indices.len(), indices.len()));
+    let (mut columns, size) = (Columns::new(device, model, data, indices)?, indices.len());
+    let pool = ThreadPoolBuilder::new().num_threads(device.host_threads()).build();
+    let pool = pool.map_err(|error| Error::Invalid(format!("cannot start threads: {error}")))?;
+    let (mut sum, mut factors) = (Mat::zeros(size, size), columns.factors(model));
     for batch in columns.network.batches() {
-        let outputs = columns.network.forward(batch)?;
-        columns.pull(&hessian_roots(model, &outputs))?;
-        let (rows, all) = (columns.rows.as_ref(), BlockStructure::Rectangular);
-        triangular::matmul(
-            &mut sum,
-            BlockStructure::TriangularLower,
-            Accum::Add,
-            rows,
-            all,
-            rows.transpose(),
-            all,
-            1.0,
-            Par::Seq,
-        );
+        let roots = hessian_roots(model, &columns.network.forward(batch)?);
+        if let Some(factors) = &mut factors {
+            columns.pull_factors(&roots, factors)?;
+            for_pieces(&pool, sum.as_mut(), &factors.pieces(), |piece, own| {
+                factors.add(piece, own)
+            });
+            continue;
+        }
+        columns.pull(&roots)?;
+        let pieces =
+            Vec::from_iter((0..size).step_by(PIECE).map(|start| start..size.min(start + PIECE)));
+        let rows = columns.rows.as_ref();
+        for_pieces(&pool, sum.as_mut(), &pieces, |piece, own| {
+            let Range { start, end } = pieces[piece];
+            let (square, below) = own.get_mut(start.., ..).split_at_row_mut(end - start);
+            let (top, all) = (rows.get(start..end, ..), BlockStructure::Rectangular);
+            triangular::matmul(
+                square,
+                BlockStructure::TriangularLower,
+                Accum::Add,
+                top,
+                all,
+                top.transpose(),
+                all,
+                1.0,
+                Par::Seq,
+            );
+            matmul(below, Accum::Add, rows.get(end.., ..), top.transpose(), 1.0, Par::Seq);
+        });
     }
     Ok(sum)
 }
@@ -154,11 +226,46 @@ pub(super) fn diagonal(device: &Device, model: &Snapshot, data: &Dataset) -> Res
             let (weights, biases) = sums.split_at_mut(outputs * inputs);
             let [x_matrix, g_matrix] = [(x, inputs), (g, outputs)]
                 .map(|(all, cols)| MatRef::from_row_major_slice(all, rows, cols));
-            let weights = faer::MatMut::from_column_major_slice_mut(weights, inputs, outputs);
+            let weights = MatMut::from_column_major_slice_mut(weights, inputs, outputs);
             matmul(weights, Accum::Add, x_matrix.transpose(), g_matrix, 1.0, Par::Seq);
             g.chunks(outputs)
                 .for_each(|row| biases.iter_mut().zip(row).for_each(|(sum, own)| *sum += own));
         }
     }
     Ok(sums.concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Activation, Architecture, CpuOptions, Method, Split};
+
+    #[test]
+    fn the_factored_sum_is_the_plain_one_on_any_number_of_threads() -> Result<()> {
+        let data = Dataset::digits(Split::Test)?;
+        let specs = "cnn:2:20".parse::<Architecture>()?.specs(
+            data.image(),
+            10,
+            Method::Dense,
+            Activation::Relu,
+        )?;
+        let model =
+            Snapshot { preprocessing: Some(data.preprocessing()), ..Snapshot::initial(&specs, 0)? };
+        // The first lies in the convolution, which has no factored form.
+        let indices = Vec::from_iter((19..model.flat().len() as u32).step_by(2));
+        let [plain, factored] = [0, 1].map(|skipped| {
+            let [one, three] = [1, 3].map(|threads| {
+                let device =
+                    Device::cpu_with(CpuOptions { threads: Some(threads), simd: None }).unwrap();
+                let columns = Columns::new(&device, &model, &data, &indices[skipped..]).unwrap();
+                assert_eq!(columns.factors(&model).is_some(), skipped == 1);
+                whole(&device, &model, &data, &indices[skipped..]).unwrap()
+            });
+            assert!(one == three);
+            one
+        });
+        assert!(factored.nrows() > 2 * PIECE && factored.norm_max() > 1.0);
+        assert!((plain.get(1.., 1..) - &factored).norm_max() < 1e-12 * factored.norm_max());
+        Ok(())
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::factored::EXAMPLES;
 use crate::nn::{Snapshot, rows_at_once};
 use crate::ops::{BackwardInput, BackwardWeight, Forward, MaxPool, MaxPoolBackward, Sampled};
 use crate::train::Feed;
@@ -41,8 +42,11 @@ impl Jacobian {
     /// The model's layers are dense.
     pub(super) fn new(device: &Device, model: &Snapshot, data: &Dataset) -> Result<Self> {
         let (device, [inputs, outputs]) = (device.with_precision(Precision::F32)?, model.widths());
-        let batch =
-            rows_at_once(&model.specs(), (ROWS / outputs).clamp(1, 256)).min(data.examples());
+        let most = match ROWS / outputs {
+            few @ ..EXAMPLES => few.max(1),
+            many => many.min(256).next_multiple_of(EXAMPLES),
+        };
+        let batch = rows_at_once(&model.specs(), most).min(data.examples());
         let pair = |cols| {
             Ok::<_, crate::Error>([
                 device.zeros(DType::F32, [batch, cols])?,

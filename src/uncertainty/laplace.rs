@@ -57,7 +57,7 @@ impl Default for LaplaceConfig<'_> {
 }
 
 /// A full Gaussian over some weights of a trained network, which is linearised in them. The network's
-/// passes run on the device, and the f64 algebra on one thread of the host.
+/// passes run on the device, and the f64 algebra on the host.
 #[derive(Clone, Debug)]
 pub struct Laplace {
     point: Snapshot,

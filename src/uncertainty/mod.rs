@@ -14,6 +14,8 @@
 
 #[cfg(feature = "laplace")]
 mod curvature;
+#[cfg(feature = "laplace")]
+mod factored;
 mod flat;
 mod hmc;
 #[cfg(feature = "laplace")]

@@ -3,6 +3,8 @@
 import copy
 import linecache
 import pickle
+import subprocess
+import sys
 import sys
 import threading
 import time
@@ -11,6 +13,7 @@ import pytest
 import torch
 from plain import METHODS, close, scrambled
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import sparse_vd.torch as svd
@@ -250,3 +253,31 @@ def test_a_tensor_with_no_memory_is_refused_and_a_lazy_negation_is_applied():
     x.untyped_storage().resize_(0)
     with pytest.raises(NotImplementedError, match="freed"):
         small(rows)
+
+
+def test_a_mode_sees_the_ops_and_gets_the_results_of_the_short_way():
+    model, x, seen = network("cpu"), images("cpu"), set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.add(str(op))
+            return op(*args, **(kwargs or {}))
+
+    svd.set_noise(model, 1)
+    plain = gradients(model, model(x).square().sum() + svd.kl(model))
+    with Watch():
+        watched = gradients(model, model(x).square().sum() + svd.kl(model))
+    assert torch.equal(plain, watched)
+    names = "layer", "layer_backward", "kl", "kl_backward"
+    assert {f"sparse_vd.{name}.default" for name in names} <= seen
+
+
+@pytest.mark.parametrize("setting", ["allow_tf32 = True", "fp32_precision = 'tf32'"])
+def test_tf32_follows_either_of_torchs_settings(setting):
+    script = f"""
+import torch
+from sparse_vd.torch._ops import allows_tf32
+assert not allows_tf32()
+torch.backends.cuda.matmul.{setting}
+assert allows_tf32()"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -5,11 +5,12 @@ use std::ops::Range;
 use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
+use super::images::SLACK;
 use super::{Sizes, cut};
 use crate::cpu::dense::STRIP;
 use crate::cpu::forward::{Second, finish};
 use crate::cpu::gemm::{Left, multiply_onto};
-use crate::cpu::lanes::LANES;
+use crate::cpu::lanes::{LANES, for_lanes, load, store};
 use crate::cpu::pack::{Source, Taps};
 use crate::cpu::scratch::{IMAGES, PATCHES, SUMS, Scratch};
 use crate::cpu::tiling::{NOISE_WORK, TILE};
@@ -72,7 +73,7 @@ impl Layer<'_> {
         let [mut images, mut sums, mut taps] = [&IMAGES, &SUMS, &PATCHES].map(Scratch::take);
         let taps = bytemuck::cast_slice_mut(taps.values(sizes.depth)?);
         sizes.taps(taps);
-        let len = y.rows.len() * sizes.padded_len() + 2 * LANES;
+        let len = y.rows.len() * sizes.padded_len() + SLACK;
         let (plain, flipped) = images.values(2 * len)?.split_at_mut(len);
         for (group, channels, first) in
             cut(y.cols.start / sizes.positions..y.cols.end / sizes.positions, sizes.outputs)
@@ -103,11 +104,12 @@ impl Layer<'_> {
                 ] {
                     let Some(mut out) = out else { continue };
                     for (image, positions, at) in sizes.parts(&chunk) {
-                        let planes =
-                            out.row::<f32>(image).chunks_exact_mut(sizes.positions).skip(first);
-                        for (i, plane) in planes.take(channels.len()).enumerate() {
-                            plane[positions.clone()]
-                                .copy_from_slice(&values.view().row(i)[at..][..positions.len()]);
+                        let out =
+                            &mut out.row::<f32>(image)[first * sizes.positions + positions.start..];
+                        for i in 0..channels.len() {
+                            let from = &values.view().row(i)[at..][..positions.len()];
+                            let to = &mut out[i * sizes.positions..][..from.len()];
+                            for_lanes!(at in from.len() => { store(load(simd, from, at), to, at) });
                         }
                     }
                 }
@@ -135,8 +137,13 @@ impl Layer<'_> {
                 sizes.slide(simd, weights, (images, squared), taps, chunk, out);
                 return Ok(());
             };
-            let right =
-                Source::Taps(Taps { images, rows: taps, cols: &corners[..chunk.len()], squared });
+            let right = Source::Taps(Taps {
+                images,
+                rows: taps,
+                cols: &corners[..chunk.len()],
+                stride: sizes.window.stride[1],
+                squared,
+            });
             multiply_onto(simd, weights.rows(rows.clone()), right, out.reborrow(), false)
         };
         product(self.w, plain, false, means)?;

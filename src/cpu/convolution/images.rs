@@ -6,17 +6,20 @@ use fearless_simd::f32x8;
 use fearless_simd::prelude::*;
 
 use super::Sizes;
-use crate::cpu::lanes::add;
+use crate::cpu::lanes::{LANES, add};
 use crate::cpu::tiling::TILE;
 use crate::cpu::transpose::transpose;
 use crate::{View, ViewMut};
 
-/// Unfolding moves this many values at a time, so its source and its rows need as many to spare.
-pub(super) const SLACK: usize = 8;
+/// The values that images, patches and sums have to spare, for vectors that overrun their ends.
+pub(super) const SLACK: usize = 2 * LANES;
+
+/// Unfolding moves this many values at a time.
+const MOVE: usize = 8;
 
 #[inline(always)]
 fn move_eight<S: Simd>(simd: S, from: &[f32], to: &mut [f32]) {
-    f32x8::from_slice(simd, &from[..SLACK]).store_slice(&mut to[..SLACK]);
+    f32x8::from_slice(simd, &from[..MOVE]).store_slice(&mut to[..MOVE]);
 }
 
 impl Sizes {
@@ -173,9 +176,9 @@ impl Sizes {
             chunk,
             #[inline(always)]
             |row, to, from, len| {
-                let len = len.next_multiple_of(SLACK);
+                let len = len.next_multiple_of(MOVE);
                 let (from, to) = (&images[from..][..len], &mut out.row::<f32>(row)[to..][..len]);
-                for (from, to) in from.chunks_exact(SLACK).zip(to.chunks_exact_mut(SLACK)) {
+                for (from, to) in from.chunks_exact(MOVE).zip(to.chunks_exact_mut(MOVE)) {
                     move_eight(simd, from, to);
                 }
             },

@@ -11,7 +11,7 @@ use fearless_simd::prelude::*;
 use super::backward::Layer;
 use super::{Sizes, cut};
 use crate::cpu::backward::input_gradient;
-use crate::cpu::lanes::{LANES, Lanes, for_lanes, load, store, total};
+use crate::cpu::lanes::{LANES, Lanes, for_lanes, load, store, strided, total};
 use crate::cpu::scratch::{IMAGES, PATCHES, Scratch};
 use crate::ops::Sampled;
 use crate::tensor::Tile;
@@ -52,10 +52,7 @@ fn pixels<S: Simd, const STRIDE: usize, const SQUARE: bool>(
     at: u32,
 ) -> Lanes<S> {
     let span = &images[at as usize..at as usize + STRIDE * LANES];
-    let mut values = Lanes::from_slice(simd, &span[..LANES]);
-    if STRIDE == 2 {
-        values = values.deinterleave(Lanes::from_slice(simd, &span[LANES..])).0;
-    }
+    let values = strided::<S, Lanes<S>, STRIDE>(simd, span);
     if SQUARE { values * values } else { values }
 }
 

@@ -7,8 +7,7 @@ use fearless_simd::f32x8;
 use fearless_simd::prelude::*;
 
 use super::Sizes;
-use super::images::SLACK;
-use crate::cpu::lanes::{for_lanes, load};
+use crate::cpu::lanes::{LANES, Lanes, Register, for_lanes, load};
 use crate::cpu::tiling::TILE;
 use crate::{View, ViewMut};
 
@@ -18,7 +17,7 @@ const PIECES: usize = 6;
 /// A position's first value in the images, and its `g` and `h`.
 type Hit = (u32, [f32; 2]);
 
-/// Up to eight values of a patch: where they start in it and in the images, and how many they are.
+/// Up to a register of a patch: where they start in it and in the images, and how many they are.
 type Piece = [usize; 3];
 
 impl Sizes {
@@ -38,6 +37,7 @@ impl Sizes {
             #[inline(always)]
             || {
                 let (corners, mut hits) = (self.corners(chunk, true), [(0, [0.0; 2]); TILE[1]]);
+                let wide = S::f32s::LEN == LANES && self.window.kernel_size[1] * self.inputs > 8;
                 for channel in 0..sums.shape()[0] {
                     let (mut count, mut total, sums) =
                         (0, f32x8::splat(simd, 0.0), sums.row::<f32>(channel));
@@ -66,8 +66,10 @@ impl Sizes {
                         }
                     }
                     sums[2 * self.depth] += total.reduce_sum();
-                    if count > 0 {
-                        self.add_patches(simd, images, &hits[..count], sums);
+                    if count > 0 && wide {
+                        self.add_patches::<S, Lanes<S>>(simd, images, &hits[..count], sums);
+                    } else if count > 0 {
+                        self.add_patches::<S, f32x8<S>>(simd, images, &hits[..count], sums);
                     }
                 }
             },
@@ -75,24 +77,31 @@ impl Sizes {
     }
 
     #[inline(always)]
-    fn add_patches<S: Simd>(&self, simd: S, images: &[f32], hits: &[Hit], sums: &mut [f32]) {
+    fn add_patches<S: Simd, V: Register<S>>(
+        &self,
+        simd: S,
+        images: &[f32],
+        hits: &[Hit],
+        sums: &mut [f32],
+    ) {
         let (mut pieces, mut count) = ([[0; 3]; PIECES], 0);
         self.for_patch_runs(
             #[inline(always)]
             |to, from, len| {
                 let mut at = 0;
                 // Adjacent pieces need only one pointer.
-                while len - at >= PIECES * SLACK {
+                while len - at >= PIECES * V::LEN {
                     let run: [_; PIECES] = std::array::from_fn(|i| {
-                        [to + at + i * SLACK, from + at + i * SLACK, SLACK]
+                        [to + at + i * V::LEN, from + at + i * V::LEN, V::LEN]
                     });
-                    self.add_pieces(simd, images, hits, run, sums);
-                    at += PIECES * SLACK;
+                    self.add_pieces::<S, V, _>(simd, images, hits, run, sums);
+                    at += PIECES * V::LEN;
                 }
-                for at in (at..len).step_by(SLACK) {
-                    (pieces[count], count) = ([to + at, from + at, SLACK.min(len - at)], count + 1);
+                for at in (at..len).step_by(V::LEN) {
+                    (pieces[count], count) =
+                        ([to + at, from + at, V::LEN.min(len - at)], count + 1);
                     if count == PIECES {
-                        self.add_pieces(simd, images, hits, pieces, sums);
+                        self.add_pieces::<S, V, _>(simd, images, hits, pieces, sums);
                         count = 0;
                     }
                 }
@@ -101,8 +110,14 @@ impl Sizes {
         pieces[count..].fill([0; 3]);
         match count {
             0 => {}
-            1..=3 => self.add_pieces(simd, images, hits, [pieces[0], pieces[1], pieces[2]], sums),
-            4..=5 => self.add_pieces(
+            1..=3 => self.add_pieces::<S, V, _>(
+                simd,
+                images,
+                hits,
+                [pieces[0], pieces[1], pieces[2]],
+                sums,
+            ),
+            4..=5 => self.add_pieces::<S, V, _>(
                 simd,
                 images,
                 hits,
@@ -115,7 +130,7 @@ impl Sizes {
 
     /// The hits are in rising order.
     #[inline(always)]
-    fn add_pieces<S: Simd, const N: usize>(
+    fn add_pieces<S: Simd, V: Register<S>, const N: usize>(
         &self,
         simd: S,
         images: &[f32],
@@ -123,23 +138,23 @@ impl Sizes {
         pieces: [Piece; N],
         sums: &mut [f32],
     ) {
-        let (zero, last) = (f32x8::splat(simd, 0.0), hits[hits.len() - 1].0 as usize);
-        assert!(pieces.iter().all(|piece| last + piece[1] + SLACK <= images.len()));
+        let (zero, last) = (V::splat(simd, 0.0), hits[hits.len() - 1].0 as usize);
+        assert!(pieces.iter().all(|piece| last + piece[1] + V::LEN <= images.len()));
         let mut own = [[zero; 2]; N];
         for &(corner, [g, h]) in hits {
             for (own, piece) in own.iter_mut().zip(&pieces) {
                 // SAFETY: no hit lies past the last, whose pieces are inside `images`.
-                let x = f32x8::load_array(simd, unsafe {
-                    images.as_ptr().add(corner as usize + piece[1]).cast::<[f32; SLACK]>().read()
+                let x = V::from_slice(simd, unsafe {
+                    images.get_unchecked(corner as usize + piece[1]..).get_unchecked(..V::LEN)
                 });
                 *own = [x.mul_add(g, own[0]), (x * x).mul_add(h, own[1])];
             }
         }
         for (own, [to, _, len]) in own.into_iter().zip(pieces) {
-            let inside = f32x8::from_fn(simd, |lane| lane as f32).simd_lt(len as f32);
+            let inside = V::from_fn(simd, |lane| lane as f32).simd_lt(len as f32);
             for (own, to) in own.into_iter().zip([to, self.depth + to]) {
-                let sums = &mut sums[to..to + SLACK];
-                (f32x8::from_slice(simd, sums) + inside.select(own, zero)).store_slice(sums);
+                let sums = &mut sums[to..to + V::LEN];
+                (V::from_slice(simd, sums) + inside.select(own, zero)).store_slice(sums);
             }
         }
     }
