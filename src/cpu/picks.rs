@@ -21,11 +21,14 @@ pub(super) struct Picks<'a> {
     /// Runs that cover the picks: each has its first column, and then the row that each column goes
     /// to. Row `count` takes those that are not wanted.
     runs: &'a [u32],
+    /// Whether the input is too large to be in the L2 cache.
+    streams: bool,
 }
 
 impl<'a> Picks<'a> {
-    pub(super) fn new(inputs: Option<&'a [u32]>, cols: usize) -> Self {
-        Self { inputs, count: inputs.map_or(cols, <[_]>::len), cols, run: 0, runs: &[] }
+    pub(super) fn new(inputs: Option<&'a [u32]>, [rows, cols]: [usize; 2]) -> Self {
+        let streams = rows * cols > 1 << 17;
+        Self { inputs, count: inputs.map_or(cols, <[_]>::len), cols, run: 0, runs: &[], streams }
     }
 
     #[inline(always)]
@@ -45,7 +48,9 @@ impl<'a> Picks<'a> {
         for index in 0..self.count {
             let column = self.column(index);
             if column < free || column >= first + run {
-                (first, end) = (column.min(self.cols - run), end + run + 1);
+                // A vector that starts a cache line needs only that line.
+                let start = if run == LANES { column / LANES * LANES } else { column };
+                (first, end) = (start.min(self.cols - run), end + run + 1);
                 room[end - run - 1] = first as u32;
                 room[end - run..end].fill(self.count as u32);
             }
@@ -96,8 +101,12 @@ impl<'a> Picks<'a> {
             let sources: [_; N] = std::array::from_fn(|i| x.row::<f32>((first + i).min(rows - 1)));
             for run in self.runs.chunks_exact(N + 1) {
                 let (start, mut block) = (run[0] as usize, [V::splat(simd, 0.0); N]);
+                if self.streams {
+                    for source in sources {
+                        prefetch(source.as_ptr().wrapping_add(start + N * pitch));
+                    }
+                }
                 for (row, source) in block.iter_mut().zip(sources) {
-                    prefetch(source.as_ptr().wrapping_add(start + N * pitch));
                     // SAFETY: the plan keeps each run within a row.
                     *row = V::from_slice(simd, unsafe { source.get_unchecked(start..start + N) });
                 }

@@ -45,7 +45,7 @@ impl Cpu {
             1 << (CACHED / widest.max(1)).clamp(8, side).ilog2()
         };
         let mut scratch = Scratch::take(&SUMS);
-        let mut picks = Picks::new(inputs.map(|inputs| inputs.row(0)), x.shape()[1]);
+        let mut picks = Picks::new(inputs.map(|inputs| inputs.row(0)), x.shape());
         if y.shape()[0] > 1 {
             picks.plan(self.simd, &mut scratch)?;
         }

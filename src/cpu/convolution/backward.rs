@@ -7,11 +7,11 @@ use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
 use super::images::SLACK;
-use super::{Sizes, cut};
+use super::{AHEAD, Sizes, cut};
 use crate::cpu::backward::{finish_input, gradient_factor};
 use crate::cpu::dense::STRIP;
 use crate::cpu::gemm::{Left, multiply_onto};
-use crate::cpu::lanes::{ALL, add, for_lanes, keep, load, store, times, total};
+use crate::cpu::lanes::{ALL, add, for_lanes, keep, load, prefetch, store, times, total};
 use crate::cpu::pack::{Right, Source};
 use crate::cpu::scratch::{IMAGES, PATCHES, SHARED, SUMS, Scratch};
 use crate::cpu::tiling::TILE;
@@ -147,6 +147,9 @@ impl<'a> Layer<'a> {
                 let (own, g, h) =
                     (&all[start..][..len], &mut g.row(i)[at..][..len], &mut h.row(i)[at..][..len]);
                 for_lanes!(at in len => {
+                    for next in [all, factors.unwrap_or(all)] {
+                        prefetch(next.as_ptr().wrapping_add(start + at + AHEAD * self.sizes.positions));
+                    }
                     let own = load(simd, own, at);
                     store(own, g, at);
                     match (factors, self.sampled) {

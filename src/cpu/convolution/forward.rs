@@ -6,11 +6,11 @@ use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
 use super::images::SLACK;
-use super::{Sizes, cut};
+use super::{AHEAD, Sizes, cut};
 use crate::cpu::dense::STRIP;
 use crate::cpu::forward::{Second, finish};
 use crate::cpu::gemm::{Left, multiply_onto};
-use crate::cpu::lanes::{LANES, for_lanes, load, store};
+use crate::cpu::lanes::{LANES, for_lanes, load, prefetch, store};
 use crate::cpu::pack::{Source, Taps};
 use crate::cpu::scratch::{IMAGES, PATCHES, SUMS, Scratch};
 use crate::cpu::tiling::{NOISE_WORK, TILE};
@@ -109,7 +109,10 @@ impl Layer<'_> {
                         for i in 0..channels.len() {
                             let from = &values.view().row(i)[at..][..positions.len()];
                             let to = &mut out[i * sizes.positions..][..from.len()];
-                            for_lanes!(at in from.len() => { store(load(simd, from, at), to, at) });
+                            for_lanes!(at in from.len() => {
+                                prefetch(to.as_ptr().wrapping_add(at + AHEAD * sizes.positions));
+                                store(load(simd, from, at), to, at);
+                            });
                         }
                     }
                 }

@@ -15,6 +15,10 @@ use std::ops::Range;
 use super::tiling::TILE;
 use crate::ops::{Convolution, Window};
 
+/// A pass over a chunk of each channel fetches the one this many channels on. The chunks are short
+/// and far apart, which the hardware's prefetcher does not follow.
+const AHEAD: usize = 2;
+
 /// A convolution's sizes.
 #[derive(Clone, Copy)]
 struct Sizes {
@@ -39,8 +43,10 @@ impl Sizes {
     fn new(of: Convolution) -> Self {
         let ([outputs, inputs], image) = (of.group(), [of.input[1], of.input[2]]);
         let (positions, depth) = (of.positions(), of.weights()[1]);
-        // Patches of about 256 KiB leave room in the L2 cache for their panels.
-        let chunk = ((1 << 16) / depth).clamp(96, TILE[1]) / 32 * 32;
+        // Patches of about 256 KiB leave room in the L2 cache for their panels. But each chunk reads
+        // all of the weights, so those that do not fit it want few chunks.
+        let cached = outputs * depth <= 1 << 17;
+        let chunk = if cached { ((1 << 16) / depth).clamp(96, TILE[1]) / 32 * 32 } else { TILE[1] };
         Self {
             window: of.window,
             inputs,

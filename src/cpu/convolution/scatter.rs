@@ -6,8 +6,8 @@ use std::ops::Range;
 use fearless_simd::f32x8;
 use fearless_simd::prelude::*;
 
-use super::Sizes;
-use crate::cpu::lanes::{LANES, Lanes, Register, for_lanes, load};
+use super::{AHEAD, Sizes};
+use crate::cpu::lanes::{LANES, Lanes, Register, for_lanes, load, prefetch};
 use crate::cpu::tiling::TILE;
 use crate::{View, ViewMut};
 
@@ -53,6 +53,10 @@ impl Sizes {
                         for (first, part) in (0..).step_by(64).zip(g.chunks(64)) {
                             let mut mask = 0;
                             for_lanes!(at in part.len() => {
+                                // The hits' `r` would otherwise come from memory one at a time.
+                                for next in [g, r.unwrap_or(g)] {
+                                    prefetch(next.as_ptr().wrapping_add(first + at + AHEAD * self.positions));
+                                }
                                 let values = load(simd, part, at);
                                 total += values.split().0 + values.split().1;
                                 mask |= (!values.simd_eq(0.0)).to_bitmask() << at;
