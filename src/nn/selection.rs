@@ -94,38 +94,43 @@ impl Selection {
 }
 
 impl Part {
-    /// Where each of the small layer's values lies in the full layer's. A spread must have a value
-    /// for each weight.
-    fn places(&self) -> Parameters<Vec<usize>> {
-        let width = self.full.weights()[1];
-        let weights: Vec<_> = self
-            .rows
-            .iter()
-            .flat_map(|row| self.cols.iter().map(move |col| row * width + col))
-            .collect();
-        let rows = Some(self.rows.clone());
+    /// Where the small layer's values lie in the full layer's: the columns within each of its rows,
+    /// and their width. A spread must have a value for each weight.
+    fn columns(&self) -> Parameters<(&[usize], usize)> {
+        let (weights, bias) = ((&self.cols[..], self.full.weights()[1]), (&[0][..], 1));
         Parameters {
-            theta: weights.clone(),
+            theta: weights,
             spread: Some(weights),
-            bias: rows.clone(),
-            bias_spread: rows,
+            bias: Some(bias),
+            bias_spread: Some(bias),
         }
     }
 
-    pub(crate) fn take(&self, full: &Parameters) -> Parameters {
-        full.as_ref()
-            .zip(self.places())
-            .map(|(values, places)| places.iter().map(|&place| values[place]).collect())
+    pub(crate) fn take(&self, full: Parameters) -> Parameters {
+        if self.small == self.full {
+            return full;
+        }
+        full.zip(self.columns()).map(|(full, (cols, width))| {
+            let mut small = Vec::with_capacity(self.rows.len() * cols.len());
+            for row in &self.rows {
+                small.extend(cols.iter().map(|col| full[row * width + col]));
+            }
+            small
+        })
     }
 
-    /// The full layer's values, with zeros where the small one has none.
-    pub(crate) fn restore(&self, small: &Parameters) -> Parameters {
-        small.as_ref().zip(self.places()).zip(self.full.shapes()).map(
-            |((values, places), [rows, cols])| {
-                let mut full = vec![0.0; rows * cols];
-                places.iter().zip(values).for_each(|(&place, &value)| full[place] = value);
-                full
-            },
-        )
+    /// The full layer's values. Those that the small one lacks are 0, or for a spread `dead_spread`.
+    pub(crate) fn restore(&self, small: Parameters, dead_spread: f32) -> Parameters {
+        if self.small == self.full {
+            return small;
+        }
+        let fills = Parameters { spread: Some(dead_spread), ..small.as_ref().map(|_| 0.0) };
+        small.zip(self.columns()).zip(fills).map(|((small, (cols, width)), fill)| {
+            let mut full = vec![fill; self.full.weights()[0] * width];
+            for (row, values) in self.rows.iter().zip(small.chunks(cols.len())) {
+                cols.iter().zip(values).for_each(|(col, &value)| full[row * width + col] = value);
+            }
+            full
+        })
     }
 }

@@ -105,7 +105,7 @@ impl Pruned {
             }
             kept.0[index].retain(|&unit| used[unit]);
         }
-        let shrink = |(part, (_, full)): (&Part, &(Spec, Parameters))| {
+        let shrink = |(part, (_, full)): (&Part, (Spec, Parameters))| {
             let Parameters { theta, bias, .. } = part.take(full);
             PrunedLayer {
                 spec: part.small,
@@ -117,7 +117,7 @@ impl Pruned {
         Self {
             features: specs[0].inputs(),
             inputs: kept.features(&specs).into_iter().map(|feature| feature as u32).collect(),
-            layers: kept.parts(&specs).iter().zip(&layers).map(shrink).collect(),
+            layers: kept.parts(&specs).iter().zip(layers).map(shrink).collect(),
             preprocessing: model.preprocessing.clone(),
             likelihood: model.likelihood.clone(),
         }

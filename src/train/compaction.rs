@@ -84,7 +84,7 @@ impl Compaction {
     }
 
     /// Each layer's parameters or moments, from the original shapes to the current ones.
-    pub(super) fn shrink(&self, full: &[Parameters]) -> Vec<Parameters> {
+    pub(super) fn shrink(&self, full: Vec<Parameters>) -> Vec<Parameters> {
         self.progress
             .kept
             .parts(&self.specs)
@@ -95,20 +95,19 @@ impl Compaction {
     }
 
     /// The other way, with zeros for what has left.
-    pub(super) fn expand(&self, small: &[Parameters]) -> Vec<Parameters> {
+    pub(super) fn expand(&self, small: Vec<Parameters>) -> Vec<Parameters> {
         self.progress
             .kept
             .parts(&self.specs)
             .iter()
             .zip(small)
-            .map(|(part, small)| part.restore(small))
+            .map(|(part, small)| part.restore(small, 0.0))
             .collect()
     }
 
     pub(super) fn shrink_model(&self, mut model: Snapshot) -> Snapshot {
-        for (layer, part) in model.layers.iter_mut().zip(self.progress.kept.parts(&self.specs)) {
-            *layer = (part.small, part.take(&layer.1));
-        }
+        let layers = model.layers.into_iter().zip(self.progress.kept.parts(&self.specs));
+        model.layers = layers.map(|((_, full), part)| (part.small, part.take(full))).collect();
         if let Some(Preprocessing { offset, scale, columns, .. }) = &mut model.preprocessing {
             *columns = None;
             for values in [offset, scale] {
@@ -118,17 +117,14 @@ impl Compaction {
         model
     }
 
-    pub(super) fn expand_model(&self, mut model: Snapshot) -> Snapshot {
-        for (layer, part) in model.layers.iter_mut().zip(self.progress.kept.parts(&self.specs)) {
-            let (mut full, stayed) = (
-                part.restore(&layer.1),
-                part.restore(&layer.1.as_ref().map(|values| vec![1.0; values.len()])),
-            );
-            for (spread, stayed) in full.spread.iter_mut().flatten().zip(stayed.theta) {
-                *spread = if stayed == 1.0 { *spread } else { DEAD_SPREAD };
-            }
-            *layer = (part.full, full);
+    pub(super) fn expand_model(&self, model: Snapshot) -> Snapshot {
+        let layers = model.layers.into_iter().zip(self.progress.kept.parts(&self.specs));
+        Snapshot {
+            layers: layers
+                .map(|((_, small), part)| (part.full, part.restore(small, DEAD_SPREAD)))
+                .collect(),
+            preprocessing: self.preprocessing.clone(),
+            likelihood: model.likelihood,
         }
-        Snapshot { preprocessing: self.preprocessing.clone(), ..model }
     }
 }

@@ -43,7 +43,7 @@ impl Trainer<'_> {
             let layers = layers.collect::<Result<Vec<_>>>()?;
             moments.push(Moment {
                 layers: if let Some(compaction) = &self.compaction {
-                    compaction.expand(&layers)
+                    compaction.expand(layers)
                 } else {
                     layers
                 },
@@ -58,7 +58,9 @@ impl Trainer<'_> {
         let (device, config) = (self.model.device().clone(), &self.config);
         if let Some(compaction) = &self.compaction {
             model = compaction.shrink_model(model);
-            moments.iter_mut().for_each(|moment| moment.layers = compaction.shrink(&moment.layers));
+            moments.iter_mut().for_each(|moment| {
+                moment.layers = compaction.shrink(std::mem::take(&mut moment.layers))
+            });
         }
         let model = Sequential::from_snapshot(&device, &model)?;
         let mut optimizer =
