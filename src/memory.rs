@@ -13,14 +13,17 @@ const LARGE: usize = 1 << 26;
 fn limits() -> [usize; 2] {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
+    // A system that does not say what it has reports 0, and then panics if asked for its groups.
+    if system.total_memory() == 0 {
+        return [usize::MAX; 2];
+    }
     let group = system
         .cgroup_limits()
         .map_or([u64::MAX; 2], |own| [own.total_memory, own.total_memory.saturating_sub(own.rss)]);
-    let machine = match system.total_memory() {
-        // A system that does not say what it has reports 0.
-        0 => [u64::MAX; 2],
-        total => [total + system.total_swap(), system.available_memory() + system.free_swap()],
-    };
+    let machine = [
+        system.total_memory() + system.total_swap(),
+        system.available_memory() + system.free_swap(),
+    ];
     [0, 1].map(|which| group[which].min(machine[which]).try_into().unwrap_or(usize::MAX))
 }
 

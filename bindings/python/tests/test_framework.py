@@ -5,7 +5,6 @@ import linecache
 import pickle
 import subprocess
 import sys
-import sys
 import threading
 import time
 
@@ -13,6 +12,7 @@ import pytest
 import torch
 from plain import METHODS, close, scrambled
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -281,3 +281,20 @@ assert not allows_tf32()
 torch.backends.cuda.matmul.{setting}
 assert allows_tf32()"""
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_tracing_and_inference_mode_keep_the_outputs():
+    model, x = network("cpu").eval(), images("cpu")
+    wanted = model(2 * x)
+    for pre_dispatch in True, False:
+        assert torch.equal(make_fx(model, pre_dispatch=pre_dispatch)(x)(2 * x), wanted)
+    with torch.inference_mode(), torch.enable_grad():
+        assert torch.equal(model(2 * x), wanted)
+
+
+def test_the_kl_counts_each_parametrised_layer_and_the_first_of_tied_ones():
+    model = nn.Sequential(*[svd.Linear(8, 8) for _ in range(6)], svd.Linear(8, 8, method="dense"))
+    model[6].weight, wanted = model[5].weight, sum(layer.kl() for layer in model)
+    for layer in model[:5]:
+        nn.utils.parametrizations.weight_norm(layer)
+    close(svd.kl(model), wanted)

@@ -13,10 +13,12 @@ def _refuse(*_: Any) -> NoReturn:
 
 
 def _watched(arguments: tuple[Any, ...]) -> bool:
-    """Whether a compiler, a mode, a transform or a tensor subclass must see the op."""
+    """Whether a compiler, a mode, a profiler, a transform or a tensor subclass must see the op."""
     return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch.autograd._profiler_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch.jit.is_tracing()
         or not _PLAIN.issuperset(map(type, arguments))
@@ -52,6 +54,8 @@ def define(
     def call(*arguments: Any) -> Any:
         if _watched(arguments):
             return op(*arguments)
-        return tracked(*arguments) if torch.is_grad_enabled() else run(*arguments)
+        if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+            return tracked(*arguments)
+        return run(*arguments)
 
     return call

@@ -18,7 +18,10 @@ def layers_of(model: nn.Module) -> list[Layer]:
 
 def distinct_layers(model: nn.Module) -> list[Layer]:
     """One of each set of layers that share their weights."""
-    return list({id(layer.weight): layer for layer in layers_of(model)}.values())
+    first_with: dict[Tensor, Layer] = {}
+    for layer in layers_of(model):
+        first_with.setdefault(layer.weight, layer)
+    return list(first_with.values())
 
 
 def kl(model: nn.Module) -> Tensor:
