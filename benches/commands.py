@@ -1,4 +1,4 @@
-"""Times every command, with its peak memory, on generated data at one size and at ten times that."""
+"""Times every command, with its peak memory, on generated data of one size and of ten times it."""
 
 import argparse
 import os
