@@ -156,6 +156,16 @@ fn schedules_stretch_with_the_run_and_keep_their_floors() {
 }
 
 #[test]
+fn only_a_long_run_of_lenet_5_has_defaults_of_its_own() {
+    let settings = |model: &str, examples| {
+        let config = TrainConfig::default().for_architecture(&model.parse().unwrap(), examples);
+        [config.learning_rate, config.warm_up.ramp.fraction]
+    };
+    assert_eq!(settings("lenet-5", 60_000), [0.0005, 0.075]);
+    assert_eq!([settings("lenet-5", 6000), settings("cnn:8", 60_000)], [[0.002, 0.4]; 2]);
+}
+
+#[test]
 fn a_hopeless_run_stops_with_its_cause() {
     let train = digits().0;
     let fit = |config| trainer(&cpu(1), &[20], &train, config).fit();

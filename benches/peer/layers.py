@@ -25,7 +25,7 @@ def linear(inputs: int, outputs: int, batch: int) -> Case:
     return partial(svd.Linear, inputs, outputs), (batch, inputs)
 
 
-def convolution(channels: tuple[int, int], taps: int, side: int, batch: int, **more: int) -> Case:
+def convolution(channels: tuple[int, int], taps: int, side: int, batch: int, **more: Any) -> Case:
     layer = partial(svd.Conv2d, *channels, taps, padding=taps // 2, **more)
     return layer, (batch, channels[0], side, side)
 

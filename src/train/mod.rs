@@ -17,7 +17,9 @@ use compaction::Compaction;
 
 use crate::data::{Dataset, shuffle};
 use crate::error::require;
-use crate::nn::{Draw, Estimator, Likelihood, Preprocessing, Sequential, Summary, Tape};
+use crate::nn::{
+    Architecture, Draw, Estimator, Likelihood, Preprocessing, Sequential, Summary, Tape,
+};
 use crate::optim::{MAX_KL_WEIGHT, Optimizer, RateSchedule, Rates, WarmUp};
 use crate::{Error, Purpose, Result, Rule};
 
@@ -74,6 +76,16 @@ impl TrainConfig {
     pub fn for_examples(self, examples: usize) -> Self {
         let steps = examples.div_ceil(self.batch_size.max(1)).max(1) as u64;
         Self { epochs: 200.clamp(6000u64.div_ceil(steps), 120_000u64.div_ceil(steps)), ..self }
+    }
+
+    /// Gives Sparse VD's LeNet-5 a learning rate of 0.0005 and a warm-up of 7.5%, in a run of at least
+    /// 100,000 steps. Shorter runs and other networks do better without that, and stay as they are.
+    pub fn for_architecture(mut self, architecture: &Architecture, examples: usize) -> Self {
+        let steps = (examples.div_ceil(self.batch_size.max(1)) as u64).saturating_mul(self.epochs);
+        if *architecture == Architecture::lenet_5() && steps >= 100_000 {
+            (self.learning_rate, self.warm_up.ramp.fraction) = (5e-4, 0.075);
+        }
+        self
     }
 
     fn check(&self) -> Result<()> {

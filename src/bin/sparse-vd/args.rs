@@ -105,7 +105,7 @@ pub struct Train {
     /// Examples per step [default: 100]
     #[arg(long, value_parser = value_parser!(u32).range(1..))]
     pub batch_size: Option<u32>,
-    /// Adam's learning rate at the first step [default: 0.002]
+    /// Adam's learning rate at the first step [default: 0.002; for a long run of lenet-5, 0.0005]
     #[arg(long, value_parser = positive)]
     pub lr: Option<f64>,
     /// How the learning rate changes [default: linear]
@@ -114,7 +114,8 @@ pub struct Train {
     /// The KL's weight after its warm-up; more prunes harder [default: 1]
     #[arg(long, value_parser = kl_weight)]
     pub kl_weight: Option<f64>,
-    /// The share of the run over which the KL's weight rises; less prunes harder [default: 0.4]
+    /// The share of the run over which the KL's weight rises; less prunes harder [default: 0.4;
+    /// for a long run of lenet-5, 0.075]
     #[arg(long, value_name = "FRACTION", value_parser = fraction)]
     pub warm_up: Option<f64>,
     /// For the methods whose weights have no prior [default: 0]

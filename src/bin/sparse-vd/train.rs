@@ -15,7 +15,7 @@ use sparse_vd::uncertainty::Model;
 use sparse_vd::{Dataset, Device, Sequential, TrainConfig, Trainer};
 
 use crate::Outcome;
-use crate::args::{Common, Train};
+use crate::args::{Common, MethodName, Train};
 use crate::network::misuse;
 use crate::output::{check_outputs, note};
 use crate::progress::Progress;
@@ -78,13 +78,17 @@ fn start<'a>(
     test: &Dataset,
 ) -> Outcome<Trainer<'a>> {
     let mut default = TrainConfig::default();
-    default.warm_up.ramp.fraction = args.warm_up.unwrap_or(default.warm_up.ramp.fraction);
     default.batch_size = args.batch_size.map_or(default.batch_size, |size| size as usize);
     if train.columns().is_some() {
         default = default.for_examples(train.examples());
     }
+    default.epochs = args.epochs.unwrap_or(default.epochs);
+    let sparse_vd = args.network.method.is_none_or(|method| method == MethodName::SparseVd);
+    if let Some(architecture) = args.network.model.as_ref().filter(|_| sparse_vd) {
+        default = default.for_architecture(architecture, train.examples());
+    }
+    default.warm_up.ramp.fraction = args.warm_up.unwrap_or(default.warm_up.ramp.fraction);
     let config = TrainConfig {
-        epochs: args.epochs.unwrap_or(default.epochs),
         learning_rate: args.lr.unwrap_or(default.learning_rate),
         schedule: args.schedule.unwrap_or(default.schedule),
         estimator: args.estimator.unwrap_or(default.estimator),
