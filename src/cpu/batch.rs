@@ -4,10 +4,11 @@ use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
 use super::Cpu;
-use super::lanes::{Lanes, for_lanes, load, past_end, store};
+use super::lanes::{Lanes, for_lanes, load, past_end, prefetch, store};
 use super::math::{exp, softplus, zero_where};
 use super::tiling::COPY_WORK;
 use crate::ops::{Gather, Loss, OutputNoise, Score};
+use crate::tensor::{ALIGNMENT, Layout};
 use crate::{DType, Result};
 
 impl Cpu {
@@ -57,6 +58,12 @@ fn gather(mut op: Gather<'_>) {
 
     let affine = [op.offset.row(0), op.scale.row(0)];
     for i in 0..op.out.shape()[0] {
+        // Shuffled rows come from main memory.
+        let ahead = op.indices.row::<u32>((i + 2).min(op.out.shape()[0] - 1))[0] as usize;
+        let Layout { address, dtype, cols, .. } = *op.source.rows(ahead..ahead + 1).layout();
+        for offset in (0..cols * dtype.size()).step_by(ALIGNMENT).take(16) {
+            prefetch(std::ptr::without_provenance(address as usize + offset));
+        }
         let (row, out) = (op.indices.row::<u32>(i)[0] as usize, op.out.row(i));
         match op.source.layout().dtype {
             _ if row >= op.source.shape()[0] => out.fill(f32::NAN),
