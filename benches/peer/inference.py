@@ -2,8 +2,6 @@
 
 import argparse
 import copy
-import os
-import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,7 +11,7 @@ from typing import Any
 
 import torch
 import torch_inference as peers
-from run import LENET, PYTHON, Ours, interleave, keep_freed_memory, print_times, timer
+from run import LENET, PYTHON, Ours, interleave, print_times, set_up, timer
 from torch import Tensor, nn
 
 import sparse_vd.torch as svd
@@ -120,12 +118,9 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    torch.set_num_threads(1)
+    set_up(options.device)
     torch.manual_seed(0)
     torch.set_grad_enabled(options.study == "laplace")
-    keep_freed_memory()
-    if options.device == "cpu" and sys.platform == "linux":
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(options, Path(folder))
         if options.study == "pruned":

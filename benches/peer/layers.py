@@ -4,14 +4,12 @@ The shapes come from common networks, and from the edges: tiny, ragged and very 
 """
 
 import argparse
-import os
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from run import interleave, keep_freed_memory, timer
+from run import interleave, set_up, timer
 from torch import Tensor
 from torch.nn import functional
 from torch_inference import masked
@@ -104,10 +102,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    torch.set_num_threads(1)
-    keep_freed_memory()
-    if options.device == "cpu" and sys.platform == "linux":
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+    set_up(options.device)
     for method in options.method or ["sparse-vd"]:
         print(f"{method:<30}{'forward and backward, against the best peer':<44}the mean")
         for name, (make, shape) in CASES.items():

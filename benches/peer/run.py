@@ -251,6 +251,15 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
+def set_up(device: str, threads: int = 1) -> None:
+    """Gives PyTorch its threads and its allocator. Call it before starting the worker."""
+    torch.set_num_threads(threads)
+    keep_freed_memory()
+    if device == "cpu" and sys.platform == "linux":
+        # Cores differ in what their neighbours leave them, so both sides get the same ones.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+
+
 def parse_case(text: str) -> Case:
     for case in CPU_SUITE:
         if case.name == text:
@@ -274,15 +283,11 @@ def main() -> None:
     options = parser.parse_args()
     gpu = options.device == "cuda"
     options.precision = options.precision or ("bf16" if gpu else "f32")
-    torch.set_num_threads(options.threads)
+    set_up(options.device, options.threads)
     torch.set_float32_matmul_precision("high" if options.precision == "tf32" else "highest")
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = options.precision == "tf32"
     torch._dynamo.config.recompile_limit = 64
-    keep_freed_memory()
-    if not gpu and sys.platform == "linux":
-        # Cores differ in what their neighbours leave them, so both sides get the same ones.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
 
     ours = Ours(options)
     results: list[dict[str, Any]] = []

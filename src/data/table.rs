@@ -167,9 +167,10 @@ impl Table {
         }
         let (mut evidence, separator) = (Evidence::default(), self.layout.separator);
         let has_commas = self.text.contains(if separator == b',' { '"' } else { ',' });
-        for row in
-            self.rows().take(if has_commas || self.text.contains('.') { usize::MAX } else { 0 })
-        {
+        if !has_commas && !self.text.contains('.') {
+            return Ok(Decimal::Point);
+        }
+        for row in self.rows() {
             let row = row?;
             columns.iter().for_each(|&column| evidence.see(row.line, row.cell(column)));
             if evidence.shows_a_point() && !has_commas {

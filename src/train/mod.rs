@@ -79,7 +79,7 @@ impl TrainConfig {
     }
 
     /// Gives Sparse VD's LeNet-5 a learning rate of 0.0005 and a warm-up of 7.5%, in a run of at least
-    /// 100,000 steps. Shorter runs and other networks do better without that, and stay as they are.
+    /// 100,000 steps. That was validated only there, so other runs and networks stay as they are.
     pub fn for_architecture(mut self, architecture: &Architecture, examples: usize) -> Self {
         let steps = (examples.div_ceil(self.batch_size.max(1)) as u64).saturating_mul(self.epochs);
         if *architecture == Architecture::lenet_5() && steps >= 100_000 {

@@ -57,9 +57,8 @@ pub fn run(args: &Train, common: &Common) -> Outcome {
     note!("training on {} examples for {} epochs{from}", train.examples(), trainer.config().epochs);
 
     let timing = fit(&mut trainer, files.as_mut(), args.checkpoint_every)?;
-    let model = [Model::Network(trainer.snapshot()?)];
-    let mut scorecard = Scorecard::new(&device, &model, &test, MEAN, LEVEL)?;
-    drop(model);
+    let mut scorecard =
+        Scorecard::new(&device, &[Model::Network(trainer.snapshot()?)], &test, MEAN, LEVEL)?;
     scorecard.timing = Some(timing);
     let Some(mut files) = files else { return scorecard.print(common.json) };
     // Saving comes last, so that only a run that succeeds replaces the file.

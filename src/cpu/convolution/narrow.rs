@@ -10,10 +10,9 @@ use fearless_simd::prelude::*;
 
 use super::backward::Layer;
 use super::{Sizes, cut};
-use crate::cpu::backward::input_gradient;
+use crate::cpu::backward::{gradient_factor, input_gradient};
 use crate::cpu::lanes::{LANES, Lanes, for_lanes, load, store, strided, total};
 use crate::cpu::scratch::{IMAGES, PATCHES, Scratch};
-use crate::ops::Sampled;
 use crate::tensor::Tile;
 use crate::{Activation, Result, View, ViewMut};
 
@@ -134,10 +133,6 @@ impl<'a> Frames<'a> {
 }
 
 impl Layer<'_> {
-    fn r(&self) -> Option<View<'_>> {
-        if let Sampled::Lrt { r } = self.sampled { Some(r) } else { None }
-    }
-
     /// Frames these channels of the output. It leaves the zeros between their values alone.
     #[inline(always)]
     fn frame<S: Simd>(
@@ -148,7 +143,10 @@ impl Layer<'_> {
         frames: &mut Frames<'_>,
     ) {
         let Sizes { window, positions, output: [_, width], .. } = self.sizes;
-        let (g, r) = (self.g.row::<f32>(example), self.r().map(|r| r.row::<f32>(example)));
+        let (g, r) = (
+            self.g.row::<f32>(example),
+            gradient_factor(self.sampled).map(|r| r.row::<f32>(example)),
+        );
         for (channel, planes) in channels.zip(frames.values.chunks_exact_mut(2 * frames.plane)) {
             let (framed_g, framed_h) = planes.split_at_mut(frames.plane);
             for (y, from) in
@@ -198,7 +196,7 @@ impl Layer<'_> {
                         let [g, h] = frames.at(n, [y, at]);
                         mean +=
                             weighted::<S, 1, false>(simd, g, taps, &w.row(first + n)[own.clone()]);
-                        if self.r().is_some() {
+                        if gradient_factor(self.sampled).is_some() {
                             noise += weighted::<S, 1, false>(
                                 simd,
                                 h,
@@ -272,7 +270,7 @@ impl Layer<'_> {
                     let (x, [g, h]) = (load(simd, x, at), frames.at(channel, [y, at]));
                     for (own, tap) in own.iter_mut().zip(taps) {
                         own[0] = pixels::<S, 1, false>(simd, g, tap).mul_add(x, own[0]);
-                        if self.r().is_some() {
+                        if gradient_factor(self.sampled).is_some() {
                             own[1] = pixels::<S, 1, false>(simd, h, tap).mul_add(x * x, own[1]);
                         }
                     }
