@@ -11,7 +11,7 @@ const LARGE: usize = 1 << 26;
 
 /// The bytes that this process could have, and those that it can still get.
 fn limits() -> [usize; 2] {
-    let mut system = sysinfo::System::new();
+    let Ok(mut system) = sysinfo::System::new() else { return [usize::MAX; 2] };
     system.refresh_memory();
     // A system that does not say what it has reports 0, and then panics if asked for its groups.
     if system.total_memory() == 0 {

@@ -160,8 +160,8 @@ fn kl(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(), Failure> {
         {
             let mut output =
                 || if accumulate { normals(rig, shape) } else { rig.blank(DType::F32, shape) };
-            let (mut d_theta, mut d_spread) =
-                (Some(output()?).filter(|_| variance != Variance::Tied), output()?);
+            let mut d_theta = (variance != Variance::Tied).then_some(output()?);
+            let mut d_spread = output()?;
             rig.device.kl_backward(KlBackward {
                 divergence,
                 d_theta: d_theta.as_mut().map(Slot::view_mut),

@@ -141,7 +141,8 @@ fn pool<S: Simd>(simd: S, pooling: Pooling, side: usize, images: &[f32], out: &m
                 if side == 1 && (from[0] > best[0] || from[0].is_nan()) {
                     best[0] = from[0];
                 }
-                for (from, best) in from.chunks_exact(4).zip(best.chunks_exact_mut(4)) {
+                for (from, best) in from.as_chunks::<4>().0.iter().zip(best.as_chunks_mut::<4>().0)
+                {
                     let (next, before) =
                         (f32x4::from_slice(simd, from), f32x4::from_slice(simd, best));
                     (next.simd_gt(before) | !next.simd_eq(next))

@@ -106,7 +106,7 @@ impl Spec {
         accumulate: bool,
     ) -> Result<()> {
         let pairs = [
-            (Some(gradients.theta).filter(|_| self.kl_depends_on().theta), gradients.spread),
+            (self.kl_depends_on().theta.then_some(gradients.theta), gradients.spread),
             (gradients.bias, gradients.bias_spread),
         ];
         self.divergences(parameters, factor)?.into_iter().zip(pairs).try_for_each(|pair| match pair

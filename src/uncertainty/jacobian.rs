@@ -141,7 +141,7 @@ impl Jacobian {
                 }
                 let (x, dx, input_activation) = match earlier.last_mut() {
                     Some(Stage { spec, output: [y, dx], .. }) => {
-                        (&*y, Some(dx).filter(|_| index > lowest), spec.activation)
+                        (&*y, (index > lowest).then_some(dx), spec.activation)
                     }
                     None => (self.feed.latest(), None, Activation::Identity),
                 };

@@ -178,7 +178,9 @@ impl Sizes {
             |row, to, from, len| {
                 let len = len.next_multiple_of(MOVE);
                 let (from, to) = (&images[from..][..len], &mut out.row::<f32>(row)[to..][..len]);
-                for (from, to) in from.chunks_exact(MOVE).zip(to.chunks_exact_mut(MOVE)) {
+                for (from, to) in
+                    from.as_chunks::<MOVE>().0.iter().zip(to.as_chunks_mut::<MOVE>().0)
+                {
                     move_eight(simd, from, to);
                 }
             },

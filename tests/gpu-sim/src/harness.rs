@@ -1,17 +1,28 @@
 //! Putting the stand-in driver in place of the real one.
 
-use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{LazyLock, OnceLock};
 
 use libloading::Library;
+use serde_json::Value;
 
 use crate::Traffic;
 
-/// The stand-in driver, which cargo builds with the running test. Put it in a child process's
-/// `LD_PRELOAD`.
-pub fn library_path() -> PathBuf {
-    let test = std::env::current_exe().expect("a test knows its own path");
-    test.with_file_name("../deps").join(libloading::library_filename("gpu_sim"))
+/// The stand-in driver, for a child process's `LD_PRELOAD`. Cargo builds it, and says where.
+pub fn library_path() -> &'static Path {
+    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
+        let mut build = Command::new(env!("CARGO"));
+        build.args(["build", "--locked", "--quiet", "--message-format=json-render-diagnostics"]);
+        let output = build.current_dir(env!("CARGO_MANIFEST_DIR")).output().expect("cargo runs");
+        let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+        let files =
+            messages.flatten().filter_map(|message| message["filenames"].as_array().cloned());
+        let mut paths = files.flatten().filter_map(|file| file.as_str().map(PathBuf::from));
+        let found = paths.find(|path| path.ends_with(libloading::library_filename("gpu_sim")));
+        found.unwrap_or_else(|| panic!("no stand-in: {}", String::from_utf8_lossy(&output.stderr)))
+    });
+    &BUILT
 }
 
 /// Calls to the driver.
