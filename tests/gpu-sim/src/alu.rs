@@ -120,7 +120,8 @@ fn round_down(exact: f64) -> f32 {
 }
 
 pub(crate) fn round_toward_zero(exact: f64) -> f32 {
-    round_down(exact.abs()).copysign(exact as f32)
+    let nearest = exact as f32;
+    f32::from_bits(nearest.to_bits() - u32::from(f64::from(nearest).abs() > exact.abs()))
 }
 
 fn flush(value: f32) -> f32 {

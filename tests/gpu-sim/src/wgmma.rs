@@ -3,11 +3,14 @@
 //! It reads its operands when it starts and again when it is waited for, and they must not have
 //! changed. Only then does it write its sums, so an earlier use of them gets a wrong result.
 
-use crate::alu::{round_toward_zero, unpack_bf16};
+use crate::alu::unpack_bf16;
 use crate::program::Register;
 use crate::shared::Shared;
+use crate::tensor_core::Adder;
 use crate::tensor_map::swizzle;
 use crate::{Fault, Lanes};
+
+const HOPPER_ADDER: Adder = Adder { block: 16, fraction_bits: 25 };
 
 #[derive(Clone)]
 pub(crate) enum LeftOperand<T> {
@@ -136,20 +139,24 @@ impl Started {
         if !(kept(&right, &now[1]) && (renamed || kept(&left, &now[0]))) {
             return Err("an operand changed while its wgmma was in flight".into());
         }
-        let cols = 2 * wgmma.sums.len();
-        let mut product = vec![0.0; 16 * cols];
-        for (left, right) in left.chunks(16).zip(right.chunks(cols)) {
-            for (a, sums) in left.iter().zip(product.chunks_mut(cols)) {
-                sums.iter_mut().zip(right).for_each(|(sum, b)| *sum += a * b);
-            }
-        }
-        for (i, &register) in wgmma.sums.iter().enumerate() {
-            for (lane, bits) in registers[register].iter_mut().enumerate() {
-                let before =
-                    if wgmma.accumulate & 1 == 1 { f32::from_bits(*bits as u32) } else { 0.0 };
-                let sum =
-                    product[(lane / 4 + i % 4 / 2 * 8) * cols + i / 4 * 8 + lane % 4 * 2 + i % 2];
-                *bits = round_toward_zero(f64::from(before) + sum).to_bits().into();
+        let right = right.as_chunks::<8>().0;
+        let blocks = wgmma.sums.len() / 4;
+        // Four registers hold eight columns: two for the upper eight rows, and two for the lower.
+        for (block, quad) in wgmma.sums.as_chunks::<4>().0.iter().enumerate() {
+            let right: [_; 16] = std::array::from_fn(|depth| right[depth * blocks + block]);
+            for row in 0..16 {
+                let left: [_; 16] = std::array::from_fn(|depth| left[depth * 16 + row]);
+                let place = |col: usize| (quad[row / 8 * 2 + col % 2], row % 8 * 4 + col / 2);
+                let mut sums = std::array::from_fn(|col| {
+                    let (register, lane) = place(col);
+                    let before = f32::from_bits(registers[register][lane] as u32);
+                    if wgmma.accumulate & 1 == 1 { before } else { 0.0 }
+                });
+                HOPPER_ADDER.accumulate(&mut sums, &left, &right);
+                for (col, sum) in sums.into_iter().enumerate() {
+                    let (register, lane) = place(col);
+                    registers[register][lane] = sum.to_bits().into();
+                }
             }
         }
         Ok(())
