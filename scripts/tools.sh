@@ -26,9 +26,9 @@ need_nvcc() {
             return
         fi
     done
-    # Every piece is pinned: a newer nvvm would emit PTX that a CUDA 13.0 driver cannot load.
-    install target/cuda --no-deps nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 \
-        nvidia-cuda-crt==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
+    local pins
+    mapfile -t pins < <(grep -o 'nvidia-[a-z-]*==[0-9.]*' bindings/python/pyproject.toml)
+    install target/cuda --no-deps "${pins[@]}"
     export NVCC=$PWD/target/cuda/nvidia/cu13/bin/nvcc
 }
 

@@ -38,6 +38,11 @@ impl From<Failure> for PyErr {
             | Error::Invalid(_)
             | Error::File { .. } => PyValueError::new_err(message),
             Error::OutOfMemory { .. } => PyMemoryError::new_err(message),
+            Error::NoKernels => PyRuntimeError::new_err(format!(
+                "{message}. On Linux no toolkit is needed: with g++ installed and NVCC unset, run \
+                 `pip install --force-reinstall --no-deps ./bindings/python`, which fetches nvcc \
+                 unless build isolation is turned off"
+            )),
             // With its number, Python picks the subclass.
             Error::Io { source, .. } => {
                 PyOSError::new_err((source.raw_os_error().unwrap_or(0), message))

@@ -242,6 +242,32 @@ def test_a_cuda_graph_on_another_stream_replays_with_fresh_noise():
     assert first.isfinite().all() and (first != second).all()
 
 
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_cuda_graph_replays_with_the_latest_fixed_key():
+    model, x, graph = network("cuda"), images("cuda"), torch.cuda.CUDAGraph()
+    svd.set_noise(model, 1)
+    model(x)
+    with torch.no_grad(), torch.cuda.graph(graph):
+        y = model(x)
+    svd.set_noise(model, None)
+    svd.set_noise(model, 2)
+    graph.replay()
+    assert torch.equal(y, model(x))
+
+
+def test_a_new_key_keeps_the_tensor_that_a_graph_reads_and_spares_a_pending_backward_pass():
+    layer, x = svd.Linear(3, 2, estimator="per-example", initial_spread=0.0), torch.randn(4, 3)
+    svd.set_noise(layer, 1)
+    tensor = layer.noise[0]
+    expected = torch.autograd.grad(layer(x).sum(), layer.log_sigma2)
+    loss = layer(x).sum()
+    svd.set_noise(layer, None)
+    svd.set_noise(layer, 2)
+    assert layer.noise[0] is tensor and tensor == 2
+    close(torch.autograd.grad(loss, layer.log_sigma2), expected)
+
+
 def test_a_tensor_with_no_memory_is_refused_and_a_lazy_negation_is_applied():
     layer, x = svd.Linear(3, 2), torch.randn(4, 3)
     small = svd.prune(layer)

@@ -2,12 +2,11 @@
 
 import json
 import math
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from typing_extensions import Unpack
 
 from . import _ops
 from ._methods import Estimator, Method, MethodName, method_named
@@ -47,6 +46,7 @@ class Layer(nn.Module):
     mask_in_training: bool
     # The key and row offset from `set_noise`. The compiler would take an int key for a constant.
     noise: tuple[Tensor, int] | None = None
+    _key: Tensor | None = None
     _spreads: tuple[str, ...] = ()
 
     def _shape_entry(self) -> dict[str, Any]:
@@ -104,6 +104,17 @@ class Layer(nn.Module):
         for name in self._spreads:
             nn.init.constant_(getattr(self, name), self._initial_spread)
 
+    def fix_noise(self, key: int | None, row_offset: int) -> None:
+        """This layer's part of `set_noise`."""
+        if key is None:
+            self.noise = None
+            return
+        # A captured graph goes on reading this tensor, so it stays, and changes in place.
+        with torch.inference_mode(False):
+            if self._key is None or self._key.device != self.weight.device:
+                self._key = torch.empty((), dtype=torch.int64, device=self.weight.device)
+            self.noise = (self._key.fill_(key), row_offset)
+
     def slots(self) -> list[Tensor | None]:
         """The weights, their spread, the bias and its spread, as far as the layer has them."""
         spreads = [getattr(self, name) for name in self._spreads] + [None, None]
@@ -141,7 +152,8 @@ class Layer(nn.Module):
             dtype = torch.get_autocast_dtype(kind)
         key, row_offset = None, -1
         if self.training and self.noise is not None:
-            key = self.noise[0].to(x.device)
+            # The backward pass needs this key, whatever `set_noise` does before then.
+            key = self.noise[0].to(x.device, copy=True)
             row_offset = self.noise[1] * rows_each
         elif self.training and self.method.name != "dense":
             key = torch.randint(2**62, (), device=x.device)

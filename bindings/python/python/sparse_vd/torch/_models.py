@@ -1,11 +1,10 @@
 """Functions of a whole model."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, overload, Unpack
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import Unpack
 
 from ._layers import Conv2d, Layer, Linear, Options
 
@@ -44,14 +43,15 @@ def set_noise(model: nn.Module, key: int | None, row_offset: int = 0) -> None:
 
     The first example of a batch then draws what example `row_offset` of a larger batch would. Give
     each step a new key. `None` goes back to a fresh key from torch's generator at each call.
-    Under `torch.compile`, each row offset is compiled anew.
+    Under `torch.compile`, each row offset is compiled anew. A CUDA graph that was captured under a
+    key replays with the latest key, and with the row offset of its capture.
     """
     if row_offset < 0:
         raise ValueError(f"a row offset cannot be {row_offset}")
     for index, layer in enumerate(layers_of(model)):
-        own = ((key or 0) + index * 0x9E3779B97F4A7C15) % 2**63
-        tensor = torch.full((), own, dtype=torch.int64, device=layer.weight.device)
-        layer.noise = None if key is None else (tensor, row_offset)
+        layer.fix_noise(
+            None if key is None else (key + index * 0x9E3779B97F4A7C15) % 2**63, row_offset
+        )
 
 
 def replace_modules(model: nn.Module, replacement: Callable[[nn.Module], nn.Module | None]) -> Any:

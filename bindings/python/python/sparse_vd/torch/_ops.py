@@ -55,10 +55,8 @@ def _given(*tensors: Tensor | None) -> list[Tensor]:
 
 
 def allows_tf32() -> bool:
-    """Where the newer setting exists it reflects both, and reading the older one can raise."""
-    matmul = torch.backends.cuda.matmul
-    newer = getattr(matmul, "fp32_precision", None)
-    return bool(matmul.allow_tf32 if newer is None else newer == "tf32")
+    """This setting also reflects `allow_tf32`, which can raise when it is read."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def _call(
