@@ -1,6 +1,7 @@
 //! Compiles the CUDA kernels to PTX. Without a CUDA compiler, the crate builds its CPU back ends.
 
 use std::env;
+use std::error::Error;
 use std::ffi::OsString;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,9 @@ use std::process::Command;
 use flate2::Compression;
 use flate2::read::DeflateEncoder;
 
-/// Each PTX module's name, source and extra flags. A process loads only those that it uses.
+type Outcome<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
+
+/// Each module's name, source and extra flags.
 const MODULES: [(&str, &str, &[&str]); 14] = [
     ("hopper", "hopper.cu", &[]),
     ("portable_f32", "portable.cu", &["-DPRECISION=F32", "-DSMALL_TILES_ONLY"]),
@@ -27,34 +30,32 @@ const MODULES: [(&str, &str, &[&str]); 14] = [
     ("batch", "batch.cu", &[]),
 ];
 
-fn main() -> Result<(), String> {
+/// nvcc stamps PTX with its own version, which older drivers refuse. The kernels need only this
+/// one, from CUDA 12.0, and `scripts/check-sass` holds them to it.
+const PTX_VERSION: &str = ".version 8.0";
+
+fn main() -> Outcome {
     println!("cargo::rerun-if-changed=kernels");
     println!("cargo::rustc-check-cfg=cfg(cuda_kernels)");
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
-    // A module that has been renamed must not linger for the scripts that read this folder.
-    std::fs::remove_dir_all(&out)
-        .and_then(|()| std::fs::create_dir(&out))
-        .map_err(|error| error.to_string())?;
-    let chosen = variable("NVCC");
-    let built = match &chosen {
+    let built = match variable("NVCC") {
         Some(nvcc) if nvcc.is_empty() => Err("NVCC is empty".into()),
-        Some(nvcc) => Ok(compile(Path::new(nvcc), &out)
+        Some(nvcc) => Ok(compile(Path::new(&nvcc), &out)
             .inspect_err(|log| eprintln!("{log}"))
             .map_err(|_| "NVCC cannot compile the kernels")?),
         None => find_nvcc().ok_or("no nvcc was found".into()).and_then(|nvcc| compile(&nvcc, &out)),
     };
-    match built {
-        Ok(()) => println!("cargo::rustc-cfg=cuda_kernels"),
-        Err(reason) => {
-            let reason = reason.lines().next().unwrap_or_default();
-            println!("cargo::warning=building without GPU support ({reason}); set NVCC to add it");
-            for (name, ..) in MODULES {
-                std::fs::write(out.join(format!("{name}.ptx.deflate")), "")
-                    .map_err(|error| error.to_string())?;
-            }
-        }
+    let mut reason = String::new();
+    let table = built.unwrap_or_else(|log| {
+        reason = log.to_string().lines().next().unwrap_or_default().into();
+        println!("cargo::warning=building without GPU support ({reason}); set NVCC to add it");
+        String::new()
+    });
+    if !table.is_empty() {
+        println!("cargo::rustc-cfg=cuda_kernels");
     }
-    Ok(())
+    println!("cargo::rustc-env=SPARSE_VD_WHY_NO_KERNELS={reason}");
+    Ok(std::fs::write(out.join("kernels.rs"), format!("&[{table}]"))?)
 }
 
 fn variable(name: &str) -> Option<OsString> {
@@ -76,40 +77,75 @@ fn find_nvcc() -> Option<PathBuf> {
         .find(|nvcc| nvcc.is_file())
 }
 
-fn compile(nvcc: &Path, out: &Path) -> Result<(), String> {
+/// Returns the entries of the table in `src/cuda/ptx.rs`.
+fn compile(nvcc: &Path, out: &Path) -> Outcome<String> {
     // nvcc finds its headers beside its own path, so a link to it must be resolved.
     let linked = nvcc.is_symlink().then(|| nvcc.canonicalize().ok()).flatten();
     let nvcc =
         linked.as_deref().filter(|real| real.file_name() == nvcc.file_name()).unwrap_or(nvcc);
     println!("cargo::rustc-env=SPARSE_VD_NVCC={}", nvcc.display());
-    let one = |(name, source, flags): (&str, &str, &[&str])| {
-        let output = Command::new(nvcc)
-            .args([
-                "--ptx",
-                if name == "hopper" { "-arch=compute_90a" } else { "-arch=compute_80" },
-                "--std=c++17",
-            ])
+    let compile_module = |(module, source, flags): (&str, &str, &[&str])| {
+        let architecture = if module == "hopper" { "compute_90a" } else { "compute_80" };
+        let ptx = out.join(format!("{module}.ptx"));
+        // The host's compiler only preprocesses, so any version will do.
+        run(Command::new(nvcc)
+            .args(["--ptx", "--std=c++17", "-allow-unsupported-compiler", "-arch", architecture])
             .args(flags)
             .arg(Path::new("kernels").join(source))
             .arg("-o")
-            .arg(out.join(format!("{name}.ptx")))
-            .output()
-            .map_err(|error| format!("{} did not start: {error}", nvcc.display()))?;
-        let log = String::from_utf8_lossy(&output.stderr);
-        if !output.status.success() {
-            return Err(format!("{} failed: {log}", nvcc.display()));
-        }
-        log.lines().for_each(|line| println!("cargo::warning={line}"));
-        deflate(&out.join(format!("{name}.ptx"))).map_err(|error| error.to_string())
+            .arg(&ptx))?;
+        embed_each_kernel(module, &std::fs::read_to_string(ptx)?, out)
     };
-    std::thread::scope(|scope| {
-        let jobs = MODULES.map(|module| scope.spawn(move || one(module)));
-        jobs.into_iter().try_for_each(|job| job.join().map_err(|_| "a compiler thread panicked")?)
-    })
+    let table = std::thread::scope(|scope| {
+        let jobs = MODULES.map(|module| scope.spawn(move || compile_module(module)));
+        let finished = jobs.map(|job| job.join().map_err(|_| "a compiler thread panicked")?);
+        finished.into_iter().collect::<Outcome<String>>()
+    })?;
+    if env::var("CARGO_CFG_TARGET_OS")? == "linux" {
+        link_driver_alias(out)?;
+    }
+    Ok(table)
 }
 
-/// PTX is text of several megabytes, and shrinks to a fifth.
-fn deflate(ptx: &Path) -> std::io::Result<()> {
-    let mut compressed = DeflateEncoder::new(File::open(ptx)?, Compression::new(3));
-    std::io::copy(&mut compressed, &mut File::create(ptx.with_extension("ptx.deflate"))?).map(drop)
+fn run(command: &mut Command) -> Outcome {
+    let program = command.get_program().display().to_string();
+    let output = command.output().map_err(|error| format!("{program} did not start: {error}"))?;
+    let log = String::from_utf8_lossy(&output.stderr);
+    if !output.status.success() {
+        return Err(format!("{program} failed: {log}").into());
+    }
+    log.lines().for_each(|line| println!("cargo::warning={line}"));
+    Ok(())
+}
+
+/// Makes each kernel a compressed unit of its own, so that a driver compiles only those that run.
+fn embed_each_kernel(module: &str, ptx: &str, out: &Path) -> Outcome<String> {
+    const ENTRY: &str = "\n.visible .entry ";
+    let mut parts = ptx.split(ENTRY);
+    let header = parts.next().unwrap_or_default();
+    let stamp = header.lines().find(|line| line.starts_with(".version")).ok_or("no PTX version")?;
+    let header = header.replace(stamp, PTX_VERSION);
+    let mut table = String::new();
+    for kernel in parts {
+        let (name, _) = kernel.split_once('(').ok_or("a kernel has no parameters")?;
+        let text = format!("{header}{ENTRY}{kernel}");
+        let path = out.join(format!("{module}.{name}.deflate"));
+        let mut compressed = DeflateEncoder::new(text.as_bytes(), Compression::new(3));
+        std::io::copy(&mut compressed, &mut File::create(&path)?)?;
+        table += &format!(
+            "Embedded {{ module: {module:?}, name: {name:?}, deflated: include_bytes!({path:?}) }},"
+        );
+    }
+    Ok(table)
+}
+
+/// An empty library, named `libcuda.so`, that passes every lookup on to `libcuda.so.1`. See
+/// `src/cuda/driver.rs`.
+fn link_driver_alias(out: &Path) -> Outcome {
+    run(cc::Build::new()
+        .try_get_compiler()?
+        .to_command()
+        .args(["-shared", "-nostdlib", "-Wl,-soname,libcuda.so", "-Wl,--filter,libcuda.so.1"])
+        .args(["-x", "c", "/dev/null", "-o"])
+        .arg(out.join("driver_alias")))
 }

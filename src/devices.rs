@@ -1,14 +1,15 @@
 //! Opening a device: the one place that names the back ends.
 
 use crate::cpu::{Cpu, CpuOptions};
-use crate::cuda::{BorrowedStream, Cuda, CudaKernels, CudaOptions, gpu_count};
+use crate::cuda::{BorrowedStream, Cuda, CudaKernels, CudaOptions, GpuPath, gpu_count};
 use crate::reference::Reference;
 use crate::{Device, Error, Result};
 
 impl Device {
     /// The first usable GPU, or else the CPU, at precision f32.
     pub fn auto() -> Result<Self> {
-        Self::first_gpu(CudaOptions::default(), |_| ()).map_or_else(Self::cpu, Ok)
+        let options = CudaOptions { path: GpuPath::Environment.resolve()?, ..<_>::default() };
+        Self::first_gpu(options, |_| ()).map_or_else(Self::cpu, Ok)
     }
 
     /// The first usable GPU. `passed_over` is told why each earlier one, or the driver, is not.

@@ -41,8 +41,9 @@ pub enum Error {
 
     /// A GPU was asked of a build that found no CUDA compiler.
     #[error(
-        "this build has no CUDA kernels, because it found no working nvcc; install the CUDA \
-         toolkit (12.8 or later), set NVCC to its compiler and build again"
+        "this build has no CUDA kernels ({}); install the CUDA toolkit (12.8 or later), set NVCC \
+         to its compiler and build again",
+        env!("SPARSE_VD_WHY_NO_KERNELS")
     )]
     NoKernels,
 
@@ -50,14 +51,21 @@ pub enum Error {
     #[error("no NVIDIA driver was found (libcuda did not load); install one to use a GPU")]
     NoDriver,
 
+    /// Only a CUDA toolkit's stand-in for the driver could be loaded.
+    #[error(
+        "the libcuda that loads is a CUDA toolkit's stub; take its `stubs` folder off \
+         LD_LIBRARY_PATH, and check that an NVIDIA driver is installed"
+    )]
+    StubDriver,
+
     /// The driver works, but has no GPU with this number.
     #[error("there is no GPU {ordinal}: the NVIDIA driver sees {count} GPU(s)")]
     NoGpu { ordinal: usize, count: usize },
 
-    /// The driver cannot load PTX from the compiler that built the kernels.
+    /// The driver cannot load the kernels' PTX.
     #[error(
-        "the NVIDIA driver supports CUDA {driver}, but the kernels were compiled with CUDA \
-         {kernels}; update the driver, or build again with an nvcc no newer than {driver}"
+        "the NVIDIA driver supports CUDA {driver}, but the kernels need CUDA {kernels}; update the \
+         driver to R525 or later"
     )]
     DriverTooOld { driver: Version, kernels: Version },
 

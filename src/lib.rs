@@ -38,6 +38,7 @@ pub mod plot;
 pub mod reference;
 mod running;
 pub mod sparse;
+mod stopwatch;
 pub mod tensor;
 pub mod train;
 pub mod uncertainty;
@@ -50,6 +51,7 @@ pub use nn::{Architecture, Draw, Estimator, Layer, Likelihood, Method, Sequentia
 pub use noise::{Noise, Purpose};
 pub use ops::{Activation, Device, Loss, Precision, Rule, Step, Threshold};
 pub use optim::{Optimizer, Rates};
+pub use stopwatch::Stopwatch;
 pub use tensor::{DType, Element, MAX_DIMENSION, Tensor, View, ViewMut};
 pub use train::{TrainConfig, Trainer};
 

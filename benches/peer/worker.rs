@@ -5,7 +5,6 @@ mod queries;
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -17,7 +16,7 @@ use sparse_vd::ops::FillNoise;
 use sparse_vd::reference::formulas::example_normal;
 use sparse_vd::{
     Activation, Architecture, CpuOptions, CudaOptions, DType, Device, Draw, Estimator, GpuPath,
-    Layer, Method, Optimizer, Precision, Purpose, Rates, Rule, Sequential,
+    Layer, Method, Optimizer, Precision, Purpose, Rates, Rule, Sequential, Stopwatch,
 };
 
 #[derive(Deserialize)]
@@ -109,11 +108,11 @@ fn time_forward(workload: &Workload, estimator: Estimator, passes: u64) -> spars
     let mut trace = Trace::new(&layer, 0, estimator, x.shape()[0])?;
     let mut y = device.zeros(workload.x.dtype(), [x.shape()[0], layer.spec().outputs()])?;
     device.synchronize()?;
-    let started = Instant::now();
+    let stopwatch = Stopwatch::start();
     (0..passes)
         .try_for_each(|_| layer.forward(x, Some(Draw::default()), &mut trace, y.view_mut()))?;
     device.synchronize()?;
-    Ok(started.elapsed().as_secs_f64() / passes as f64)
+    Ok(stopwatch.seconds() / passes as f64)
 }
 
 fn record(

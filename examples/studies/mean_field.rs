@@ -1,12 +1,10 @@
 //! A 7-20-15-1 tanh classifier under a prior of scale 100, at batch 50,000.
 
-use std::time::Instant;
-
 use sparse_vd::data::{Features, Targets};
 use sparse_vd::nn::Snapshot;
 use sparse_vd::reference::formulas::normal;
 use sparse_vd::uncertainty::{Model, PredictOptions};
-use sparse_vd::{Activation, Dataset, Device, Likelihood, Method, Noise, TrainConfig};
+use sparse_vd::{Activation, Dataset, Device, Likelihood, Method, Noise, Stopwatch, TrainConfig};
 
 use crate::{Outcome, fit, network};
 
@@ -35,12 +33,12 @@ pub fn run(device: &Device) -> Outcome {
     let (train, test) = (generate(500_000, 1)?, generate(100_000, 2)?);
     println!("| Method | Accuracy | NLL | Seconds |\n|---|---|---|---|");
     for method in [Method::Dense, Method::MeanField { prior_scale: 100.0 }] {
-        let (model, started) = (
+        let (model, stopwatch) = (
             Snapshot {
                 likelihood: Likelihood::Bernoulli,
                 ..network(&train, &[20, 15], Activation::Tanh, method)?
             },
-            Instant::now(),
+            Stopwatch::start(),
         );
         let model = fit(
             device,
@@ -48,7 +46,7 @@ pub fn run(device: &Device) -> Outcome {
             &train,
             TrainConfig { batch_size: 50_000, learning_rate: 0.02, ..TrainConfig::default() },
         )?;
-        let seconds = started.elapsed().as_secs_f64();
+        let seconds = stopwatch.seconds();
         let metrics = Model::Network(model)
             .predict(device, &test, PredictOptions::default())?
             .metrics(0.95)?;

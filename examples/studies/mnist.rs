@@ -1,14 +1,13 @@
 //! LeNet-300-100 under every method, on upright and on rotated digits.
 
 use std::path::Path;
-use std::time::Instant;
 
 use sparse_vd::data::Features;
 use sparse_vd::plot::{Mark, Panel, render};
 use sparse_vd::uncertainty::{
     Laplace, LaplaceConfig, Metrics, Model, PredictOptions, PriorPrecision,
 };
-use sparse_vd::{Activation, Dataset, Device, Method, Split, TrainConfig};
+use sparse_vd::{Activation, Dataset, Device, Method, Split, Stopwatch, TrainConfig};
 
 use crate::{Outcome, fit, network};
 
@@ -60,11 +59,9 @@ pub fn run(device: &Device, folder: &Path, epochs: u64, plot: &Path) -> Outcome 
     let (train, validation) = train.hold_out(0.05, 0)?;
     let turned = ANGLES.iter().map(|&angle| rotated(&test, angle)).collect::<Outcome<Vec<_>>>()?;
     let mut curves = Vec::new();
-    let mut report = |name: &str, model: Model, started: Instant| -> Outcome {
-        let (seconds, point) = (
-            started.elapsed().as_secs_f64(),
-            model.network().map_err(|_| "it is pruned")?.point_estimate()?,
-        );
+    let mut report = |name: &str, model: Model, stopwatch: Stopwatch| -> Outcome {
+        let (seconds, point) =
+            (stopwatch.seconds(), model.network().map_err(|_| "it is pruned")?.point_estimate()?);
         let weights = point.layers.iter().flat_map(|(_, own)| &own.theta);
         let sparsity = 100.0 * weights.clone().filter(|own| **own == 0.0).count() as f64
             / weights.count() as f64;
@@ -95,17 +92,17 @@ pub fn run(device: &Device, folder: &Path, epochs: u64, plot: &Path) -> Outcome 
         Method::MeanField { prior_scale: 1.0 },
         Method::SparseVd,
     ] {
-        let started = Instant::now();
+        let stopwatch = Stopwatch::start();
         let model = fit(
             device,
             &network(&train, &[300, 100], Activation::Relu, method)?,
             &train,
             TrainConfig { epochs, ..TrainConfig::default() },
         )?;
-        report(method.name(), Model::Network(model.clone()), started)?;
+        report(method.name(), Model::Network(model.clone()), stopwatch)?;
         if method == Method::Dense {
-            let (started, config) = (
-                Instant::now(),
+            let (stopwatch, config) = (
+                Stopwatch::start(),
                 LaplaceConfig {
                     prior: PriorPrecision::Validation(&validation),
                     ..LaplaceConfig::default()
@@ -114,7 +111,7 @@ pub fn run(device: &Device, folder: &Path, epochs: u64, plot: &Path) -> Outcome 
             report(
                 "laplace on dense",
                 Model::Laplace(Laplace::fit(device, &model, &train, config)?),
-                started,
+                stopwatch,
             )?;
         }
     }

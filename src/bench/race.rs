@@ -1,11 +1,11 @@
 //! The estimators' learning curves, against the clock.
 
-use std::time::Instant;
-
 use serde::Serialize;
 
 use super::variance::{GradientVariance, gradient_variance};
-use crate::{Dataset, Device, Estimator, Result, Sequential, Spec, TrainConfig, Trainer};
+use crate::{
+    Dataset, Device, Estimator, Result, Sequential, Spec, Stopwatch, TrainConfig, Trainer,
+};
 
 /// The most points on a learning curve.
 const POINTS: u64 = 100;
@@ -78,8 +78,6 @@ impl Race {
             Trainer::new(model, train, TrainConfig { estimator, compact: false, ..config.clone() })
         };
         let mut trainers = Estimator::ALL.into_iter().map(start).collect::<Result<Vec<_>>>()?;
-        // A GPU loads its kernels during the first step, which is no part of any estimator's cost.
-        Estimator::ALL.into_iter().try_for_each(|estimator| start(estimator)?.step().map(drop))?;
         let runs =
             Estimator::ALL.map(|estimator| Run { estimator, curve: Vec::new(), compression: 1.0 });
         let mut race = Self { runs: runs.into(), variances: Vec::new() };
@@ -88,11 +86,11 @@ impl Race {
         for point in 1..=points {
             let step = steps * point / points;
             for (trainer, run) in trainers.iter_mut().zip(&mut race.runs) {
-                let started = Instant::now();
+                let stopwatch = Stopwatch::start();
                 (trainer.steps()..step).try_for_each(|_| trainer.step().map(drop))?;
                 device.synchronize()?;
-                let seconds = started.elapsed().as_secs_f64()
-                    + run.curve.last().map_or(0.0, |last| last.seconds);
+                let seconds =
+                    stopwatch.seconds() + run.curve.last().map_or(0.0, |last| last.seconds);
                 let scores = trainer.evaluate(test)?;
                 run.curve.push(Point { step, seconds, nll: scores.nll, error: scores.error });
                 run.compression = trainer.model.summary()?.compression();

@@ -1,10 +1,10 @@
 //! A training step on a fixed batch, for timing.
 
-use std::time::Instant;
-
 use crate::error::require;
 use crate::ops::FillNoise;
-use crate::{DType, Device, Draw, Estimator, Likelihood, Noise, Optimizer, Rates, Result, Rule};
+use crate::{
+    DType, Device, Draw, Estimator, Likelihood, Noise, Optimizer, Rates, Result, Rule, Stopwatch,
+};
 use crate::{Sequential, Tape, Tensor};
 
 /// A whole step, from the forward pass to the optimiser, on random data that stays on the device.
@@ -99,9 +99,9 @@ impl Workload {
     pub fn time(&mut self, steps: u64) -> Result<f64> {
         super::check_timeable(self.model.device())?;
         self.model.device().synchronize()?;
-        let started = Instant::now();
+        let stopwatch = Stopwatch::start();
         (0..steps).try_for_each(|_| self.step())?;
         self.model.device().synchronize()?;
-        Ok(started.elapsed().as_secs_f64() / steps as f64)
+        Ok(stopwatch.seconds() / steps as f64)
     }
 }

@@ -1,9 +1,16 @@
 //! Finding the driver, and turning its failures into errors that name the cause.
 
+use std::ffi::OsStr;
+use std::sync::{Mutex, PoisonError};
+
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaContext, DriverError};
+use libloading::Library;
 
 use crate::{Error, Result, Version};
+
+/// The CUDA version of R525, the first driver that loads the kernels' PTX.
+pub(super) const OLDEST_DRIVER: Version = Version(12, 0);
 
 /// Maps a driver failure to an error that says what was being done.
 pub(super) fn failed(action: &'static str) -> impl Fn(DriverError) -> Error {
@@ -13,20 +20,50 @@ pub(super) fn failed(action: &'static str) -> impl Fn(DriverError) -> Error {
     }
 }
 
-/// cudarc panics if it finds no library, so this looks first, under the driver's names in the same
-/// order. cudarc has no list of them if another crate, such as candle, makes it link the driver.
+/// cudarc panics if it finds no library, so this looks first. The library stays loaded.
 fn probe() -> Result<()> {
-    static LIBRARY: std::sync::OnceLock<libloading::Library> = std::sync::OnceLock::new();
-    if LIBRARY.get().is_none() {
+    static LIBRARY: Mutex<Option<Library>> = Mutex::new(None);
+    let mut kept = LIBRARY.lock().unwrap_or_else(PoisonError::into_inner);
+    if kept.is_none() {
+        // These are in cudarc's order. It has no list if another crate makes it link the driver.
         let mut names = ["libcuda.so", "libcuda.so.1", "nvcuda.dll"].into_iter();
-        // SAFETY: these name the NVIDIA driver, whose initialisers have no preconditions.
-        let library = names.find_map(|name| unsafe { libloading::Library::new(name) }.ok());
-        // SAFETY: the symbol is only looked up, never used.
-        let library =
-            library.filter(|library| unsafe { library.get::<*const ()>("cuInit") }.is_ok());
-        let _ = LIBRARY.set(library.ok_or(Error::NoDriver)?);
+        let found = names.find_map(|name| open(name.as_ref()).transpose());
+        *kept = Some(match found.ok_or(Error::NoDriver)? {
+            Ok(driver) => driver,
+            Err(Stub) => driver_behind_stub().ok_or(Error::StubDriver)?,
+        });
     }
     Ok(())
+}
+
+/// The library that a CUDA toolkit has for linking, whose every function fails.
+struct Stub;
+
+/// The driver, if that file loads and is one.
+fn open(file: &OsStr) -> Result<Option<Library>, Stub> {
+    // SAFETY: this names the NVIDIA driver, whose initialisers have no preconditions.
+    let Ok(library) = (unsafe { Library::new(file) }) else { return Ok(None) };
+    // SAFETY: that is the type of `cuInit`, which may be called at any time.
+    let started = unsafe { library.get::<extern "C" fn(u32) -> u32>("cuInit") }.map(|init| init(0));
+    match started {
+        Ok(code) if code == CUresult::CUDA_ERROR_STUB_LIBRARY as u32 => Err(Stub),
+        Ok(_) => Ok(Some(library)),
+        Err(_) => Ok(None),
+    }
+}
+
+/// cudarc asks for `libcuda.so`, and so finds a stub on the library path before the driver, which is
+/// `libcuda.so.1`. The loader prefers a library that it already has under that name: the alias.
+#[cfg(all(cuda_kernels, target_os = "linux"))]
+fn driver_behind_stub() -> Option<Library> {
+    let alias = tempfile::NamedTempFile::new().ok()?;
+    std::fs::write(&alias, include_bytes!(concat!(env!("OUT_DIR"), "/driver_alias"))).ok()?;
+    open(alias.path().as_ref()).ok()?
+}
+
+#[cfg(not(all(cuda_kernels, target_os = "linux")))]
+fn driver_behind_stub() -> Option<Library> {
+    None
 }
 
 /// The number of GPUs that the driver sees.
@@ -35,7 +72,7 @@ pub(crate) fn gpu_count() -> Result<usize> {
     match CudaContext::device_count() {
         Ok(count) => Ok(count as usize),
         Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => Ok(0),
-        Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => Err(Error::NoDriver),
+        Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => Err(Error::StubDriver),
         Err(error) => Err(failed("start")(error)),
     }
 }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUcontext, CUdevice_attribute, CUstream};
 use cudarc::driver::{CudaContext, result};
 
-use super::driver::{self, failed, gpu_count};
+use super::driver::{self, OLDEST_DRIVER, failed, gpu_count};
 use super::modules::{Module, Modules};
 use super::plan::{self, Planner};
 use super::queue::Queue;
-use super::{Cuda, CudaOptions, GpuPath, Workspace};
+use super::{Cuda, CudaOptions, Workspace};
 use crate::error::require;
 use crate::{Error, Precision, Result, Version};
 
@@ -76,8 +76,13 @@ impl CudaKernels {
         if capability < Version(8, 0) {
             return Err(Error::GpuTooOld { name, capability });
         }
+        let driver = driver::version()?;
+        if driver < OLDEST_DRIVER {
+            return Err(Error::DriverTooOld { driver, kernels: OLDEST_DRIVER });
+        }
+        let path = options.path.resolve()?;
         require!(
-            capability == Version(9, 0) || !matches!(options.path, GpuPath::Any | GpuPath::Hopper),
+            capability == Version(9, 0) || !path.allows_hopper(),
             "the Hopper kernels need compute capability 9.0, but {name} has {capability}"
         );
         // SAFETY: this handle is ours alone, and each of its allocations is used on one stream.
@@ -85,17 +90,9 @@ impl CudaKernels {
         let multiprocessors = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
         let multiprocessors = context.attribute(multiprocessors).map_err(&query)? as usize;
         Ok(Self {
-            modules: Arc::new(Modules::new(context)?),
-            planner: Planner {
-                multiprocessors,
-                path: options.path,
-                splits: options.splits.map(usize::from),
-            },
-            description: format!(
-                "{name}, compute {capability}, driver for CUDA {}",
-                driver::version()?
-            )
-            .into(),
+            modules: Arc::new(Modules::new(context)),
+            planner: Planner { multiprocessors, path, splits: options.splits.map(usize::from) },
+            description: format!("{name}, compute {capability}, driver for CUDA {driver}").into(),
         })
     }
 
@@ -109,15 +106,17 @@ impl CudaKernels {
         self.planner.multiprocessors * plan::WORKSPACE_COUNTERS * size_of::<u32>()
     }
 
-    /// Has the driver compile a precision's kernels now, not in the first op that needs them.
+    /// Has the driver compile all of a precision's kernels now, not each in the first op that needs
+    /// it. Before CUDA 12.3 a driver cannot do that during a capture; running the ops once
+    /// beforehand serves too, and compiles far fewer.
     pub fn load(&self, precision: Precision) -> Result<()> {
-        let hopper =
-            matches!(self.planner.path, GpuPath::Any | GpuPath::Hopper).then_some(Module::Hopper);
+        let on_hopper = self.planner.path.allows_hopper() && precision == Precision::Bf16;
+        let hopper = on_hopper.then_some(Module::Hopper);
         let mut all = Module::COMMON
             .into_iter()
             .chain([Module::Portable(precision), Module::Convolution(precision)])
             .chain(hopper);
-        all.try_for_each(|module| self.modules.module(module).map(drop))
+        all.try_for_each(|module| self.modules.compile_all(module))
     }
 
     /// # Safety

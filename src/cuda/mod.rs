@@ -9,8 +9,10 @@ mod kernels;
 mod memory;
 mod modules;
 mod params;
+mod path;
 mod plan;
 mod products;
+mod ptx;
 mod queue;
 mod sparse;
 mod tensor_map;
@@ -18,12 +20,13 @@ mod tensor_map;
 use std::num::NonZero;
 use std::sync::Arc;
 
+use cudarc::driver::CudaFunction;
 use cudarc::driver::result::memset_d8_async;
 
 pub(crate) use driver::gpu_count;
 pub use kernels::{BorrowedStream, CudaKernels};
-pub use modules::{kernel_hash, kernel_ptx};
-pub use plan::GpuPath;
+pub use path::GpuPath;
+pub use ptx::{kernel_hash, kernel_ptx};
 
 use crate::ops::Backend;
 use crate::tensor::Buffer;
@@ -38,8 +41,8 @@ use queue::Queue;
 /// How a GPU runs its kernels. No setting changes a result by more than rounding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CudaOptions {
-    /// Which kernels may run the products. Hopper's are not the default, because they have not yet
-    /// passed the conformance suite on a real GPU.
+    /// Which kernels may run the products. By default `SPARSE_VD_GPU_PATH` says. Hopper's run only
+    /// when asked for, because they have not yet passed the conformance suite on a real GPU.
     pub path: GpuPath,
     /// Cuts each product's depth into this many parts, or as near as fits, whatever the planner
     /// would choose.
@@ -108,11 +111,18 @@ impl Cuda {
         if launch.blocks == 0 {
             return Ok(());
         }
-        self.queue.push(Call {
-            function: self.kernels.modules.function(kernel)?,
-            launch,
-            arguments,
-        })
+        self.queue.push(Call { function: self.function(kernel)?, launch, arguments })
+    }
+
+    fn function(&self, kernel: Kernel) -> Result<CudaFunction> {
+        if let Some(function) = self.kernels.modules.ready(kernel) {
+            return Ok(function);
+        }
+        // Stopwatches stand still while a kernel is compiled, so the GPU must too.
+        if let Workspace::Own(_) = self.workspace {
+            self.queue.wait_for_launched()?;
+        }
+        self.kernels.modules.prepare(kernel)
     }
 
     fn strided(

@@ -1,18 +1,23 @@
-//! The embedded PTX, and the kernels loaded from it.
+//! Having the driver compile kernels, each when it is first needed.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::time::Duration;
 
 use cudarc::driver::sys::{CUfunction_attribute, CUresult};
-use cudarc::driver::{CudaContext, CudaFunction, CudaModule, DriverError};
-use flate2::bufread::DeflateDecoder;
+use cudarc::driver::{CudaContext, CudaFunction, DriverError};
 
-use super::driver::{self, failed};
-use super::plan::Mainloop;
-use crate::{Error, Precision, Result, Version};
+use super::driver::{self, OLDEST_DRIVER, failed};
+use super::plan::{HOPPER_REGISTERS, Mainloop};
+use super::ptx::{Embedded, KERNELS};
+use crate::error::require;
+use crate::{Error, Precision, Result, stopwatch};
 
-/// A unit of PTX. The driver compiles one when its first kernel is needed.
+/// A kernel from the driver's cache loads in less time than this, and needs no announcement.
+const QUIET_WAIT: Duration = Duration::from_millis(50);
+
+/// A source file of kernels, at one precision if it has several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Module {
     Portable(Precision),
@@ -30,58 +35,19 @@ impl Module {
     pub(super) const COMMON: [Self; 5] =
         [Self::PerExample, Self::Weights, Self::Units, Self::Sparse, Self::Batch];
 
-    /// Empty if the build found no CUDA compiler.
-    fn ptx(self) -> String {
-        macro_rules! built {
-            ($name:literal) => {
-                &include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".ptx.deflate"))[..]
-            };
-        }
-        let compressed = match self {
-            Self::Portable(Precision::F32) => built!("portable_f32"),
-            Self::Portable(Precision::Tf32) => built!("portable_tf32"),
-            Self::Portable(Precision::Bf16) => built!("portable_bf16"),
-            Self::Portable(Precision::F16) => built!("portable_f16"),
-            Self::Convolution(Precision::F32) => built!("convolution_f32"),
-            Self::Convolution(Precision::Tf32) => built!("convolution_tf32"),
-            Self::Convolution(Precision::Bf16) => built!("convolution_bf16"),
-            Self::Convolution(Precision::F16) => built!("convolution_f16"),
-            Self::Units => built!("units"),
-            Self::Sparse => built!("sparse"),
-            Self::Hopper => built!("hopper"),
-            Self::PerExample => built!("per_example"),
-            Self::Weights => built!("weights"),
-            Self::Batch => built!("batch"),
+    fn kernels(self) -> impl Iterator<Item = &'static Embedded> {
+        let name = match self {
+            Self::Portable(precision) => format!("portable_{precision}"),
+            Self::Convolution(precision) => format!("convolution_{precision}"),
+            Self::Hopper => "hopper".into(),
+            Self::PerExample => "per_example".into(),
+            Self::Weights => "weights".into(),
+            Self::Units => "units".into(),
+            Self::Sparse => "sparse".into(),
+            Self::Batch => "batch".into(),
         };
-        std::io::read_to_string(DeflateDecoder::new(compressed)).unwrap_or_default()
+        KERNELS.iter().filter(move |kernel| kernel.module == name)
     }
-
-    /// The release of the compiler, from the comment that it puts at the top.
-    fn release(self) -> Option<Version> {
-        let ptx = self.ptx();
-        let (release, _) = ptx.split_once(", release ")?.1.split_once(',')?;
-        let (major, minor) = release.split_once('.')?;
-        Some(Version(major.parse().ok()?, minor.parse().ok()?))
-    }
-}
-
-/// The PTX of every module in this build; nothing if the build found no CUDA compiler.
-pub fn kernel_ptx() -> impl Iterator<Item = String> {
-    let products = [Module::Portable, Module::Convolution]
-        .into_iter()
-        .flat_map(|kind| Precision::ALL.map(kind));
-    products
-        .chain(Module::COMMON)
-        .chain([Module::Hopper])
-        .map(Module::ptx)
-        .filter(|ptx| !ptx.is_empty())
-}
-
-/// A checksum of [`kernel_ptx`], which ties a report to the kernels that it was made with.
-pub fn kernel_hash() -> Option<String> {
-    let mut hasher = crc32fast::Hasher::new();
-    kernel_ptx().for_each(|ptx| hasher.update(ptx.as_bytes()));
-    cfg!(cuda_kernels).then(|| format!("{:08x}", hasher.finalize()))
 }
 
 /// Names a kernel. A product's entry point has its mainloop's name as a suffix.
@@ -92,55 +58,113 @@ pub(super) struct Kernel {
     pub mainloop: Option<Mainloop>,
 }
 
+#[derive(Default)]
+struct Loaded {
+    by_entry_point: HashMap<(Module, &'static str), CudaFunction>,
+    /// Those that are ready to launch.
+    by_kernel: HashMap<Kernel, CudaFunction>,
+}
+
 pub(super) struct Modules {
     pub context: Arc<CudaContext>,
-    modules: Mutex<HashMap<Module, Arc<CudaModule>>>,
-    functions: Mutex<HashMap<Kernel, CudaFunction>>,
+    loaded: Mutex<Loaded>,
 }
 
 impl Modules {
-    /// Loads the smallest module now, so that a driver that is too old shows at once.
-    pub(super) fn new(context: Arc<CudaContext>) -> Result<Self> {
-        let modules = Self { context, modules: Mutex::default(), functions: Mutex::default() };
-        modules.module(Module::Batch)?;
-        Ok(modules)
+    pub(super) fn new(context: Arc<CudaContext>) -> Self {
+        Self { context, loaded: Mutex::default() }
     }
 
-    pub(super) fn function(&self, kernel: Kernel) -> Result<CudaFunction> {
-        match self.functions.lock().unwrap_or_else(PoisonError::into_inner).entry(kernel) {
-            Entry::Occupied(entry) => Ok(entry.get().clone()),
-            Entry::Vacant(entry) => Ok(entry.insert(self.load(kernel)?).clone()),
-        }
+    /// The kernel, if it is ready to launch.
+    pub(super) fn ready(&self, kernel: Kernel) -> Option<CudaFunction> {
+        self.lock().by_kernel.get(&kernel).cloned()
     }
 
-    fn load(&self, kernel: Kernel) -> Result<CudaFunction> {
-        self.context.bind_to_thread().map_err(failed("select the GPU"))?;
-        let module = self.module(kernel.module)?;
-        let suffix =
-            kernel.mainloop.map_or(String::new(), |name| format!("_{name:?}").to_lowercase());
-        let function = module
-            .load_function(&format!("{}{suffix}", kernel.name))
-            .map_err(failed("find a kernel"))?;
+    /// Makes a kernel ready to launch.
+    pub(super) fn prepare(&self, kernel: Kernel) -> Result<CudaFunction> {
+        let entry_point = match kernel.mainloop {
+            Some(mainloop) => format!("{}_{mainloop:?}", kernel.name).to_lowercase(),
+            None => kernel.name.into(),
+        };
+        let embedded = kernel.module.kernels().find(|embedded| embedded.name == entry_point);
+        let function = self.compiled(kernel.module, embedded.ok_or(Error::NoKernels)?)?;
         if let Some(mainloop) = kernel.mainloop {
             let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             function
                 .set_attribute(attribute, mainloop.shared_bytes() as i32)
                 .map_err(failed("reserve shared memory"))?;
         }
+        self.lock().by_kernel.insert(kernel, function.clone());
         Ok(function)
     }
 
-    pub(super) fn module(&self, module: Module) -> Result<Arc<CudaModule>> {
-        let mut loaded = self.modules.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(found) = loaded.get(&module) {
-            return Ok(found.clone());
+    pub(super) fn compile_all(&self, module: Module) -> Result<()> {
+        module.kernels().try_for_each(|embedded| self.compiled(module, embedded).map(drop))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Loaded> {
+        self.loaded.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn compiled(&self, module: Module, embedded: &'static Embedded) -> Result<CudaFunction> {
+        self.context.bind_to_thread().map_err(failed("select the GPU"))?;
+        let mut loaded = self.lock();
+        if let Some(function) = loaded.by_entry_point.get(&(module, embedded.name)) {
+            return Ok(function.clone());
         }
-        match (self.context.load_module(module.ptx().into()), module.release()) {
-            (Ok(new), _) => Ok(loaded.entry(module).or_insert(new).clone()),
-            (Err(DriverError(CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION)), Some(kernels)) => {
-                Err(Error::DriverTooOld { driver: driver::version()?, kernels })
+        let function = stopwatch::paused(|| announced(|| self.compile(embedded)))?;
+        if module == Module::Hopper {
+            check_registers(&function, embedded.name)?;
+        }
+        loaded.by_entry_point.insert((module, embedded.name), function.clone());
+        Ok(function)
+    }
+
+    fn compile(&self, embedded: &Embedded) -> Result<CudaFunction> {
+        let unit = self.context.load_module(embedded.ptx().into());
+        match unit.and_then(|unit| unit.load_function(embedded.name)) {
+            Err(DriverError(CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION)) => {
+                Err(Error::DriverTooOld { driver: driver::version()?, kernels: OLDEST_DRIVER })
             }
-            (Err(error), _) => Err(failed("load the kernels")(error)),
+            Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)) => {
+                Err(Error::Invalid(
+                    "this driver cannot load a kernel while a graph is being captured; run the \
+                     same work once before the capture"
+                        .into(),
+                ))
+            }
+            loaded => loaded.map_err(failed("load a kernel")),
         }
     }
+}
+
+/// Tells the user, once in a process, why it is waiting.
+fn announced<T>(compile: impl FnOnce() -> T) -> T {
+    static ANNOUNCED: Once = Once::new();
+    let (compiling, watch) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            if watch.recv_timeout(QUIET_WAIT) == Err(RecvTimeoutError::Timeout) {
+                ANNOUNCED.call_once(|| {
+                    let note = "note: the driver is compiling sparse-vd's GPU kernels, and keeps \
+                                them for later runs\n";
+                    let _ = std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes());
+                });
+            }
+        });
+        let _compiling = compiling;
+        compile()
+    })
+}
+
+/// The warp groups share out exactly these registers with `setmaxnreg`. Given fewer, one would wait
+/// for ever. The count is the choice of the driver's own assembler.
+fn check_registers(function: &CudaFunction, name: &str) -> Result<()> {
+    let registers = function.num_regs().map_err(failed("describe a kernel"))?;
+    require!(
+        registers == HOPPER_REGISTERS,
+        "this driver gave `{name}` {registers} registers a thread, but the Hopper kernels need \
+         {HOPPER_REGISTERS}; set SPARSE_VD_GPU_PATH=portable, or update the driver"
+    );
+    Ok(())
 }

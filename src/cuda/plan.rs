@@ -1,5 +1,6 @@
 //! From a shape and a GPU to a launch. Nothing here touches the driver.
 
+use super::GpuPath;
 use crate::{Error, Precision, Result};
 
 /// The threads of a block in every kernel but the products.
@@ -11,31 +12,13 @@ pub(super) const WORKSPACE_BYTES: usize = 8 * 36 * 512;
 /// Split-K's counters, per multiprocessor: one for each warp of those tiles.
 pub(super) const WORKSPACE_COUNTERS: usize = 16;
 
+/// The registers that a thread of a Hopper kernel starts with.
+pub(super) const HOPPER_REGISTERS: i32 = 168;
+
 /// Enough blocks to fill any GPU many times over. Beyond it, threads loop.
 const MAX_STRIDED_BLOCKS: usize = 1 << 16;
 /// One warp adds all parts of a split, so more would only lengthen that.
 const MAX_SPLITS: usize = 128;
-
-/// Which kernels may run a GPU's matrix products.
-///
-/// A product that the chosen kernels cannot do falls back to the best portable ones: Hopper's need
-/// bf16 and rows aligned to 16 bytes, and there are no large tiles at f32.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
-#[non_exhaustive]
-pub enum GpuPath {
-    /// The best mma.sync kernel for each shape
-    #[default]
-    Portable,
-    /// The best kernel for each shape, Hopper's included (compute 9.0)
-    Any,
-    /// Always mma.sync, with 64x64 tiles
-    Small,
-    /// Always mma.sync, with 128x128 tiles
-    Large,
-    /// Always wgmma and TMA (compute 9.0)
-    Hopper,
-}
 
 /// A mainloop and its tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

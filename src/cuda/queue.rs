@@ -53,6 +53,11 @@ impl Queue {
         self.release(&mut self.lock(), false).map(|()| &self.stream)
     }
 
+    /// Waits for the kernels that have been launched, and goes on holding the others back.
+    pub(super) fn wait_for_launched(&self) -> Result<()> {
+        self.stream.synchronize().map_err(failed("finish the queued work"))
+    }
+
     /// As `stream`, for a caller that cannot fail. The next call reports what went wrong.
     pub(super) fn settle(&self) {
         let (mut state, context) = (self.lock(), self.stream.context());

@@ -3,6 +3,8 @@
 #[path = "../common/mod.rs"]
 mod common;
 #[cfg(target_os = "linux")]
+mod gpu;
+#[cfg(target_os = "linux")]
 mod limits;
 mod models;
 
@@ -251,36 +253,4 @@ fn a_gpu_is_the_default_at_bf16_and_says_so() {
     let result =
         json(on_stand_in("train --epochs 1 --model mlp:8", &[]), "bf16 (the default on a GPU");
     assert!(result["device"] == "cuda:0" && result["precision"] == "bf16");
-}
-
-#[test]
-#[cfg_attr(not(all(cuda_kernels, target_os = "linux")), ignore = "needs nvcc and Linux")]
-fn an_unusable_gpu_is_an_error_when_asked_for_and_a_note_otherwise() {
-    for (setting, words) in [
-        (("GPU_SIM_COMPUTE", ""), "sees 0 GPU"),
-        (("GPU_SIM_COMPUTE", "75"), "compute capability 7.5, but the kernels need 8.0"),
-        (
-            ("GPU_SIM_DRIVER", "11080"),
-            "supports CUDA 11.8, but the kernels were compiled with CUDA 1",
-        ),
-    ] {
-        expect(on_stand_in("train --device cuda", &[setting]), 1, words);
-        assert_eq!(json(on_stand_in("train --epochs 1", &[setting]), words)["device"], "cpu");
-    }
-    expect(on_stand_in("bench", &[]), 1, "never timed");
-    expect(on_stand_in("train --device cuda:2", &[]), 1, "no GPU 2");
-    expect(
-        on_stand_in("train --device cuda:0 --gpu-path hopper", &[]),
-        1,
-        "need compute capability 9.0",
-    );
-    assert_eq!(
-        json(on_stand_in("train --gpu-path any --epochs 1 --model mlp:8", &[]), "passing over")["device"],
-        "cuda:1"
-    );
-    expect(
-        on_stand_in("train --device cuda", &[("GPU_SIM_MEMORY", "16700000")]),
-        1,
-        "cuda:0 is out of memory",
-    );
 }

@@ -66,15 +66,9 @@ pub struct Common {
     /// CPU threads; they never change a result [default: all cores]
     #[arg(long, global = true, value_parser = value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
-    /// Which kernels may run a GPU's matrix products
-    #[arg(
-        long,
-        global = true,
-        value_name = "PATH",
-        default_value = "portable",
-        ignore_case = true
-    )]
-    pub gpu_path: GpuPath,
+    /// Which kernels may run a GPU's matrix products [default: SPARSE_VD_GPU_PATH, or portable]
+    #[arg(long, global = true, value_name = "PATH", ignore_case = true)]
+    pub gpu_path: Option<GpuPath>,
     /// Cut the depth of a GPU's products into this many parts [default: by shape]
     #[arg(long, global = true, value_name = "PARTS")]
     pub split_k: Option<NonZero<usize>>,

@@ -52,8 +52,8 @@ impl Common {
     fn open_device(&self) -> Outcome<Device> {
         let cpu =
             || Device::cpu_with(CpuOptions { threads: self.threads.map(usize::from), simd: None });
-        let gpu =
-            CudaOptions { path: self.gpu_path, splits: self.split_k, graphs: !self.no_graphs };
+        let path = self.gpu_path.unwrap_or_default().resolve()?;
+        let gpu = CudaOptions { path, splits: self.split_k, graphs: !self.no_graphs };
         Ok(match self.device {
             DeviceChoice::Cpu => cpu()?,
             DeviceChoice::Cuda(ordinal) => Device::cuda_with(ordinal, gpu)?,

@@ -1,7 +1,6 @@
 //! `sparse-vd laplace` and `sparse-vd hmc`.
 
 use std::path::PathBuf;
-use std::time::Instant;
 
 use clap::{Args, value_parser};
 use serde_json::{Value, json};
@@ -10,7 +9,7 @@ use sparse_vd::nn::Snapshot;
 use sparse_vd::uncertainty::{
     Draws, HmcConfig, Laplace, LaplaceConfig, Model, PriorPrecision, Selection,
 };
-use sparse_vd::{Dataset, Device};
+use sparse_vd::{Dataset, Device, Stopwatch};
 
 use crate::Outcome;
 use crate::args::Common;
@@ -91,9 +90,9 @@ impl Fit {
             common.device_at_precision(Some(sparse_vd::Precision::F32))?,
         );
         note!("fitting {} examples", train.examples());
-        let started = Instant::now();
+        let stopwatch = Stopwatch::start();
         let (posterior, mut figures, text) = fit(&device, &model, [&train, &test])?;
-        let seconds = started.elapsed().as_secs_f64();
+        let seconds = stopwatch.seconds();
         note!("saved {}", self.out.display());
         let scorecard = Scorecard::new(&device, &[posterior], &test, MEAN, LEVEL)?;
         if !common.json {

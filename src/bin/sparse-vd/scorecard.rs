@@ -62,6 +62,8 @@ pub struct Timing {
     pub live_units: Vec<usize>,
     pub steps: u64,
     pub seconds: f64,
+    /// What a GPU's driver took to compile kernels, which `seconds` leaves out.
+    pub compile_seconds: f64,
     pub step_ms: f64,
 }
 

@@ -12,7 +12,7 @@ use sparse_vd::io::ModelFile;
 use sparse_vd::nn::Snapshot;
 use sparse_vd::train::Checkpoint;
 use sparse_vd::uncertainty::Model;
-use sparse_vd::{Dataset, Device, Sequential, TrainConfig, Trainer};
+use sparse_vd::{Dataset, Device, Sequential, Stopwatch, TrainConfig, Trainer};
 
 use crate::Outcome;
 use crate::args::{Common, MethodName, Train};
@@ -142,9 +142,10 @@ fn fit(
     for signal in [SIGINT, SIGTERM].into_iter().filter(|_| files.is_some()) {
         flag::register(signal, interrupted.clone())?;
     }
-    let (progress, first_step, started) =
-        (Progress::new(trainer)?, trainer.steps(), Instant::now());
-    let (mut saved, mut wait) = (started, interval);
+    let progress = Progress::new(trainer)?;
+    let first_step = trainer.steps();
+    let stopwatch = Stopwatch::start();
+    let (mut saved, mut wait) = (Instant::now(), interval);
     while !trainer.is_finished() {
         let report = trainer.step()?;
         progress.step(report.as_ref());
@@ -166,11 +167,12 @@ fn fit(
             .into());
         }
     }
-    let (steps, seconds) = (trainer.steps() - first_step, started.elapsed().as_secs_f64());
+    let (steps, seconds) = (trainer.steps() - first_step, stopwatch.seconds());
     Ok(Timing {
         live_units: trainer.live_units(),
         steps,
         seconds,
+        compile_seconds: stopwatch.compile_seconds(),
         step_ms: 1e3 * seconds / steps.max(1) as f64,
     })
 }

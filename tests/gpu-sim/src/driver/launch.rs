@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use super::{
-    INVALID_VALUE, Out, Stream, compute_capability, count, driver, lock, need_context, report,
-    setting,
+    CAPTURE_UNSUPPORTED, INVALID_VALUE, Out, Stream, compute_capability, count, driver, lock,
+    need_context, report, setting,
 };
 use crate::{Kernel, Launch, run};
 
@@ -134,6 +135,10 @@ driver! {
         if ptx_version(text).ok_or(INVALID_PTX)? > (driver / 1000 - 4, driver % 1000 / 10) {
             return Err(UNSUPPORTED_PTX_VERSION);
         }
+        if driver < 12030 && is_capturing() {
+            return Err(CAPTURE_UNSUPPORTED);
+        }
+        std::thread::sleep(Duration::from_millis(setting("GPU_SIM_COMPILE_MS", 0) as u64));
         if Kernel::is_for_hopper(text) && compute_capability(device) != Some(90) {
             return Err(INVALID_PTX);
         }
@@ -154,6 +159,13 @@ driver! {
         let kernel = Kernel::parse(module.ptx, &name).map_err(report(INVALID_PTX))?;
         let new = Function { ptx: module.ptx, kernel, shared_limit: DEFAULT_SHARED_BYTES.into() };
         lock(&module.functions).push(*function.write(Box::into_raw(Box::new(new))));
+    }
+
+    fn cuFuncGetAttribute(value: Out<i32>, attribute: u32, function: &Function) {
+        const NUM_REGS: u32 = 4;
+        // The most that a lone block can have, which is what ptxas gives a kernel with `setmaxnreg`.
+        let threads = function.kernel.max_threads.filter(|_| attribute == NUM_REGS).ok_or(INVALID_VALUE)?;
+        value.write(setting("GPU_SIM_REGISTERS", 65536 / threads as usize / 8 * 8) as i32);
     }
 
     fn cuFuncSetAttribute(function: &Function, attribute: u32, value: i32) {

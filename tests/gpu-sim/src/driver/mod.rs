@@ -9,6 +9,8 @@
 //! | `GPU_SIM_COMPUTE` | `80,90` | each GPU's compute capability |
 //! | `GPU_SIM_DRIVER` | 13000 | the driver's CUDA version |
 //! | `GPU_SIM_MEMORY` | 16 GiB | the bytes that a stream can allocate |
+//! | `GPU_SIM_COMPILE_MS` | 0 | the time that loading a module takes |
+//! | `GPU_SIM_REGISTERS` | all that fit | the registers of a kernel's thread |
 //!
 //! # Safety
 //! Every function has the contract of the driver function with its name.
