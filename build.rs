@@ -15,7 +15,7 @@ type Outcome<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
 /// Each module's name, source and extra flags.
 const MODULES: [(&str, &str, &[&str]); 14] = [
     ("hopper", "hopper.cu", &[]),
-    ("portable_f32", "portable.cu", &["-DPRECISION=F32", "-DSMALL_TILES_ONLY"]),
+    ("portable_f32", "portable.cu", &["-DPRECISION=F32", "-DNO_LARGE_TILES"]),
     ("portable_tf32", "portable.cu", &["-DPRECISION=Tf32"]),
     ("portable_bf16", "portable.cu", &["-DPRECISION=Bf16"]),
     ("portable_f16", "portable.cu", &["-DPRECISION=F16"]),
@@ -121,6 +121,9 @@ fn run(command: &mut Command) -> Outcome {
 /// Makes each kernel a compressed unit of its own, so that a driver compiles only those that run.
 fn embed_each_kernel(module: &str, ptx: &str, out: &Path) -> Outcome<String> {
     const ENTRY: &str = "\n.visible .entry ";
+    // This hint is newer than the version that the kernels are stamped with.
+    let ptx: String =
+        ptx.split_inclusive('\n').filter(|line| !line.contains("used_bytes_mask")).collect();
     let mut parts = ptx.split(ENTRY);
     let header = parts.next().unwrap_or_default();
     let stamp = header.lines().find(|line| line.starts_with(".version")).ok_or("no PTX version")?;

@@ -1,7 +1,7 @@
 // Building a batch, scoring it, and filling a matrix with noise.
 //
-// Blocks have 256 threads. The losses give each row to one warp, and write its loss and error to
-// that row of `scores`, so nothing is summed across warps.
+// Blocks have 256 threads. The losses give each row to one warp or one block, and write its loss
+// and error to that row of `scores`, so nothing is summed across blocks.
 
 #include "activation.cuh"
 #include "philox.cuh"
@@ -9,33 +9,38 @@
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
 
 KERNEL fill_noise(const NoiseParams p) {
-  for_each_octet(p.out, [&](uint32_t row, uint32_t col) {
-    const uint32_t place = p.noise.row_offset + row;
-    const Octet values =
-        p.distribution == kSign ? signs(p.noise, place, col) : normals(p.noise, place, 0, col);
-    values.write(p.out, row, col);
+  const Philox philox(p.noise);
+  for_each_spaced_octet(p.out, [&](const Spaced& place) {
+    const uint32_t row = p.noise.row_offset + place.row;
+    place.write_any(p.out, p.distribution == kSign ? philox.signs(row, place.col)
+                                                   : normals(philox.spaced(row, 0, place.col)));
   });
 }
 
 KERNEL sample_weights(const SampleWeightsParams p) {
-  for_each_octet(p.out, [&](uint32_t row, uint32_t col) {
-    const Octet mean = present(p.w) ? Octet::read(p.w, row, col) : Octet{};
-    const Draw sample =
-        draw(Octet::read(p.s, row, col), normals(p.noise, p.noise.row_offset + row, 0, col));
-    (mean + sample.noise).write(p.out, row, col);
-    sample.r.write(p.weight_r, row, col);
+  const Philox philox(p.noise);
+  for_each_spaced_octet(p.out, [&](const Spaced& place) {
+    const Octet mean = present(p.w) ? place.read_any(p.w) : Octet{};
+    const Octet variance = place.read_any(p.s);
+    const Octet xi = normals(philox.spaced(p.noise.row_offset + place.row, 0, place.col));
+    const Draw sample = draw(variance, xi);
+    place.write_any(p.out, mean + sample.noise);
+    place.write_any(p.weight_r, sample.r);
   });
 }
 
 KERNEL sample_outputs(const SampleOutputsParams p) {
-  for_each_octet(p.y, [&](uint32_t row, uint32_t col) {
-    Octet y = Octet::read(p.mean, row % p.mean.rows, col);
+  const Philox philox(p.noise);
+  for_each_spaced_octet(p.y, [&](const Spaced& place) {
+    const Spaced of_moments(place.row % p.mean.rows, place.col);
+    Octet y = of_moments.read_any(p.mean);
     if (present(p.variance)) {
-      const Octet variance = Octet::read(p.variance, row % p.mean.rows, col);
-      y = y + draw(variance, normals(p.noise, p.noise.row_offset + row, 0, col)).noise;
+      const Octet variance = of_moments.read_any(p.variance);
+      const Octet xi = normals(philox.spaced(p.noise.row_offset + place.row, 0, place.col));
+      y = y + draw(variance, xi).noise;
     }
     activate(p.activation, y);
-    y.write(p.y, row, col);
+    place.write_any(p.y, y);
   });
 }
 
@@ -51,19 +56,10 @@ KERNEL gather(const GatherParams p) {
   });
 }
 
-// `score(row, lane)` runs on a whole warp, and returns the row's loss and error.
-template <class Score>
-DEVICE void score_rows(const ScoreParams& p, Score score) {
-  const uint32_t lane = threadIdx.x % 32;
-  for_each_element<32>(p.outputs.rows, 1, [&](uint32_t row, uint32_t) {
-    const float2 scores = score(row, lane);
-    if (lane < 2) at(p.scores, row, lane) = lane == 0 ? scores.x : scores.y;
-  });
-}
-
 KERNEL cross_entropy(const ScoreParams p) {
-  const uint32_t classes = p.outputs.cols;
-  score_rows(p, [&](uint32_t row, uint32_t lane) {
+  const uint32_t classes = p.outputs.cols, lane = threadIdx.x % 32;
+  for_each_element<32>(p.outputs.rows, 1, [&](uint32_t row, uint32_t) {
+    const uint32_t label = at<uint32_t>(p.targets, row, 0);
     const float* logits = &at(p.outputs, row, 0);
     float largest = logits[0];
     for (uint32_t j = lane; j < classes; j += 32) largest = fmaxf(largest, logits[j]);
@@ -78,45 +74,77 @@ KERNEL cross_entropy(const ScoreParams p) {
     sum = sum_lanes(sum);
     best = reduce_lanes(best, [](uint32_t a, uint32_t b) { return min(a, b); });
 
-    const uint32_t label = at<uint32_t>(p.targets, row, 0);
     for (uint32_t j = lane; j < p.gradient.cols; j += 32) {
       store(p.gradient, row, j, p.factor * (expf(logits[j] - largest) / sum - (j == label)));
     }
     const float own = label < classes ? logits[label] : not_a_number();
-    return make_float2(logf(sum) + (largest - own), best != label);
+    if (lane < 2) at(p.scores, row, lane) = lane == 0 ? logf(sum) + (largest - own) : best != label;
   });
 }
 
-// `term(output, target, row, col)` returns one output's loss, error and gradient.
-template <class Term>
-DEVICE void score_each(const ScoreParams& p, Term term) {
-  score_rows(p, [&](uint32_t row, uint32_t lane) {
+// One output's loss and error, and the gradients of its loss.
+struct Term {
+  float loss, error, gradient, noise_gradient = 0.0f;
+};
+
+// `term(output, target, log_variance)` scores one output. `kTeam` threads share a row.
+template <int kTeam, class Score>
+DEVICE void score_each_in_teams(const ScoreParams& p, Score term) {
+  const bool aligned = all_aligned(p.outputs, p.targets, p.log_variance, p.gradient, p.shares);
+  const uint32_t member = threadIdx.x % kTeam;
+  for_each_element<kTeam>(p.outputs.rows, 1, [&](uint32_t row, uint32_t) {
     float loss = 0.0f, error = 0.0f;
-    for (uint32_t j = lane; j < p.outputs.cols; j += 32) {
-      const float3 own = term(at(p.outputs, row, j), at(p.targets, row, j), row, j);
-      loss += own.x, error += own.y;
-      if (present(p.gradient)) store(p.gradient, row, j, p.factor * own.z);
+    for (uint32_t col = 8 * member; col < p.outputs.cols; col += 8 * kTeam) {
+      const Ragged octet(row, col, min(p.outputs.cols - col, 8u));
+      Octet outputs, targets, log_variances, gradients, shares;
+      at_place(aligned, octet, [&](auto place) {
+        outputs = place.read(p.outputs);
+        targets = place.read(p.targets);
+        place.row = 0;
+        log_variances = place.read_or_zeros(p.log_variance);
+      });
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const Term own = term(outputs.values[i], targets.values[i], log_variances.values[i]);
+        loss += i < octet.count ? own.loss : 0.0f;
+        error += i < octet.count ? own.error : 0.0f;
+        gradients.values[i] = p.factor * own.gradient;
+        shares.values[i] = p.factor * own.noise_gradient;
+      }
+      at_place(aligned, octet, [&](auto place) {
+        if (present(p.gradient)) place.write_any(p.gradient, gradients);
+        if (present(p.shares)) place.write(p.shares, shares);
+      });
     }
-    return make_float2(sum_lanes(loss), sum_lanes(error));
+    const float total = kTeam == 32 ? sum_both_over_warp(loss, error)
+                                    : sum_both_over_block(loss, error);
+    if (member < 2) at(p.scores, row, member) = total;
   });
+}
+
+template <class Score>
+DEVICE void score_each(const ScoreParams& p, Score term) {
+  if (p.block_per_row) return score_each_in_teams<kBlockThreads>(p, term);
+  score_each_in_teams<32>(p, term);
 }
 
 KERNEL squared_error(const ScoreParams p) {
-  score_each(p, [&](float y, float target, uint32_t row, uint32_t col) {
+  score_each(p, [&](float y, float target, float log_variance) {
     constexpr float kLogTwoPi = 1.8378771f;
     const float residual = y - target, square = residual * residual;
-    if (!present(p.log_variance)) return make_float3(0.5f * square, square, residual);
-    const float log_variance = at(p.log_variance, 0, col), precision = expf(-log_variance);
-    if (present(p.shares)) at(p.shares, row, col) = 0.5f * p.factor * (1.0f - square * precision);
-    return make_float3(0.5f * (square * precision + log_variance + kLogTwoPi), square,
-                       residual * precision);
+    const float precision = exponential(-log_variance);
+    const float constant = present(p.log_variance) ? kLogTwoPi : 0.0f;
+    return Term{0.5f * (square * precision + log_variance + constant), square, residual * precision,
+                0.5f * (1.0f - square * precision)};
   });
 }
 
 KERNEL bernoulli(const ScoreParams p) {
-  score_each(p, [&](float logit, float target, uint32_t, uint32_t) {
-    const float small = expf(-fabsf(logit)), wrong = (logit > 0.0f) != (target > 0.5f);
-    return make_float3(fmaxf(logit, 0.0f) - logit * target + log1pf(small), wrong / p.outputs.cols,
-                       (logit < 0.0f ? small : 1.0f) / (1.0f + small) - target);
+  score_each(p, [&, share = 1.0f / p.outputs.cols](float logit, float target, float) {
+    const float small = exponential(-fabsf(logit));
+    const float probability = (logit < 0.0f ? small : 1.0f) * ptx::reciprocal(1.0f + small);
+    const bool wrong = (logit > 0.0f) != (target > 0.5f);
+    return Term{fmaxf(logit, 0.0f) - logit * target + log_one_plus(small), wrong ? share : 0.0f,
+                probability - target};
   });
 }

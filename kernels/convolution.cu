@@ -49,4 +49,4 @@ struct Convolution {
 };
 
 #define SMALL(name, Op, E) PRODUCT(name##_small, Op, E, Convolution, 64)
-PRODUCTS(SMALL)
+GRADIENT_PRODUCTS(SMALL)

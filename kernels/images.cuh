@@ -2,7 +2,7 @@
 // so threads read best along the rows.
 #pragma once
 
-#include "matrix.cuh"
+#include "octet.cuh"
 
 DEVICE bool present(const Planes& m) { return m.rows != 0; }
 
@@ -68,29 +68,21 @@ struct ImageRow<Patches> : ImageRow<Planes> {
   }
 };
 
-DEVICE Octet Octet::read(const Planes& m, uint32_t row, uint32_t col) {
+template <DType kType>
+DEVICE Stored<kType> Ragged::fetch(const Planes& m) const {
   const ImageRow<Planes> from(m, row);
-  Octet octet = {};
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (uint32_t index; from.find(column(col, i), index)) {
-      octet.values[i] = m.dtype == kF32 ? from.element<float>(index)
-                                        : unpack(m.dtype, from.element<uint16_t>(index)).x;
-    }
-  }
-  return octet;
+  return Stored<kType>::gather([&](int i) -> uint32_t {
+    uint32_t index;
+    return from.find(col + i, index) ? from.element<typename Stored<kType>::Element>(index) : 0;
+  });
 }
 
-DEVICE void Octet::write(const Planes& m, uint32_t row, uint32_t col) const {
+template <DType kType>
+DEVICE void Ragged::put(const Planes& m, const Stored<kType>& stored) const {
   const ImageRow<Planes> to(m, row);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    uint32_t index;
-    if (!to.find(column(col, i), index)) continue;
-    if (m.dtype == kF32) {
-      to.element<float>(index) = values[i];
-    } else {
-      to.element<uint16_t>(index) = pack(m.dtype, values[i], 0.0f);
-    }
+    if (uint32_t index; to.find(col + i, index))
+      to.element<typename Stored<kType>::Element>(index) = stored.element(i);
   }
 }

@@ -1,10 +1,21 @@
 // Reading and writing matrices in global memory. Offsets are 64-bit.
 #pragma once
 
+#include <type_traits>
+
 #include "params.cuh"
 #include "ptx.cuh"
 
 DEVICE bool present(const Matrix& m) { return m.rows != 0; }
+
+// Whether an operand allows 16-byte accesses, as one that is absent does.
+DEVICE bool is_aligned(const Matrix& m) { return m.aligned | !present(m); }
+DEVICE bool is_aligned(const Planes&) { return false; }
+
+template <class... Operands>
+DEVICE bool all_aligned(const Operands&... operands) {
+  return (is_aligned(operands) & ...);
+}
 
 template <class T = float>
 DEVICE T& at(const Matrix& m, uint32_t row, uint32_t col) {
@@ -22,100 +33,17 @@ DEVICE uint32_t pack(DType dtype, float low, float high) {
 }
 
 // One element of a matrix of any float type.
-template <bool kOnlyF32 = false>
 DEVICE float load(const Matrix& m, uint32_t row, uint32_t col) {
-  return kOnlyF32 || m.dtype == kF32 ? at(m, row, col)
-                                     : unpack(m.dtype, at<uint16_t>(m, row, col)).x;
+  return m.dtype == kF32 ? at(m, row, col) : unpack(m.dtype, at<uint16_t>(m, row, col)).x;
 }
 
-template <bool kOnlyF32 = false>
 DEVICE void store(const Matrix& m, uint32_t row, uint32_t col, float value) {
-  if (kOnlyF32 || m.dtype == kF32) {
+  if (m.dtype == kF32) {
     at(m, row, col) = value;
   } else {
     at<uint16_t>(m, row, col) = pack(m.dtype, value, 0.0f);
   }
 }
-
-// The eight values of one row that a tensor-core thread holds out of 32 columns: four pairs, eight
-// columns apart. One Philox call makes the noise of exactly these.
-struct Octet {
-  float values[8];
-
-  // The column of value `i`, if value 0 is in column `col`.
-  static DEVICE uint32_t column(uint32_t col, int i) { return col + i / 2 * 8 + i % 2; }
-
-  template <class Combine>
-  DEVICE Octet zip(Octet other, Combine combine) const {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) other.values[i] = combine(values[i], other.values[i]);
-    return other;
-  }
-
-  DEVICE Octet operator+(const Octet& other) const {
-    return zip(other, [](float a, float b) { return a + b; });
-  }
-  DEVICE Octet operator*(const Octet& other) const {
-    return zip(other, [](float a, float b) { return a * b; });
-  }
-  DEVICE Octet operator*(float factor) const {
-    return zip(*this, [=](float a, float) { return a * factor; });
-  }
-
-  static DEVICE bool is_whole(const Matrix& m, uint32_t col) {
-    return m.aligned && column(col, 7) < m.cols;
-  }
-
-  // Columns past the edge read as zero. `kOnlyF32` leaves out the code for 16-bit types.
-  template <bool kOnlyF32 = false>
-  static DEVICE Octet read(const Matrix& m, uint32_t row, uint32_t col) {
-    Octet octet;
-    if (is_whole(m, col) && (kOnlyF32 || m.dtype == kF32)) {
-#pragma unroll
-      for (int i = 0; i < 8; i += 2) {
-        const float2 pair = at<float2>(m, row, col / 2 + i * 2);
-        octet.values[i] = pair.x, octet.values[i + 1] = pair.y;
-      }
-    } else if (is_whole(m, col)) {
-#pragma unroll
-      for (int i = 0; i < 8; i += 2) {
-        const float2 pair = unpack(m.dtype, at<uint32_t>(m, row, col / 2 + i * 2));
-        octet.values[i] = pair.x, octet.values[i + 1] = pair.y;
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        octet.values[i] = column(col, i) < m.cols ? load<kOnlyF32>(m, row, column(col, i)) : 0.0f;
-      }
-    }
-    return octet;
-  }
-
-  // Columns past the edge are dropped.
-  template <bool kOnlyF32 = false>
-  DEVICE void write(const Matrix& m, uint32_t row, uint32_t col) const {
-    if (is_whole(m, col) && (kOnlyF32 || m.dtype == kF32)) {
-#pragma unroll
-      for (int i = 0; i < 8; i += 2) {
-        at<float2>(m, row, col / 2 + i * 2) = make_float2(values[i], values[i + 1]);
-      }
-    } else if (is_whole(m, col)) {
-#pragma unroll
-      for (int i = 0; i < 8; i += 2) {
-        at<uint32_t>(m, row, col / 2 + i * 2) = pack(m.dtype, values[i], values[i + 1]);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (column(col, i) < m.cols) store<kOnlyF32>(m, row, column(col, i), values[i]);
-      }
-    }
-  }
-
-  // Both are in images.cuh.
-  static DEVICE Octet read(const Planes& m, uint32_t row, uint32_t col);
-  DEVICE void write(const Planes& m, uint32_t row, uint32_t col) const;
-};
 
 // The threads of a block in every kernel but the products.
 constexpr int kBlockThreads = 256;
@@ -137,13 +65,6 @@ DEVICE void for_each_element(uint32_t rows, uint32_t cols, Visit visit) {
   }
 }
 
-template <class Visit>
-DEVICE void for_each_octet(const Matrix& m, Visit visit) {
-  for_each_element(m.rows, (m.cols + 31) / 32 * 4, [&](uint32_t row, uint32_t octet) {
-    visit(row, octet / 4 * 32 + octet % 4 * 2);
-  });
-}
-
 // Combines the values of lanes `kStride` apart within groups of `kLanes`, in a fixed order, and
 // gives all of them the result.
 template <int kLanes = 32, int kStride = 1, class T, class Combine>
@@ -158,4 +79,28 @@ DEVICE T reduce_lanes(T value, Combine combine) {
 template <int kLanes = 32, int kStride = 1, class T>
 DEVICE T sum_lanes(T value) {
   return reduce_lanes<kLanes, kStride>(value, [](T a, T b) { return a + b; });
+}
+
+// Even lanes get the sum of `first`, and odd ones that of `second`.
+template <class T>
+DEVICE T sum_both_over_warp(T first, T second) {
+  first = sum_lanes(first), second = sum_lanes(second);
+  return threadIdx.x % 2 ? second : first;
+}
+
+// The same for threads 0 and 1 of a block.
+template <class T>
+DEVICE T sum_both_over_block(T first, T second) {
+  constexpr int kWarps = kBlockThreads / 32;
+  __shared__ T of_warps[kWarps][2];
+  const T of_warp = sum_both_over_warp(first, second);
+  // An earlier call may still be reading.
+  __syncthreads();
+  if (threadIdx.x % 32 < 2) of_warps[threadIdx.x / 32][threadIdx.x % 2] = of_warp;
+  __syncthreads();
+  T total = 0;
+  if (threadIdx.x < 2) {
+    for (int warp = 0; warp < kWarps; ++warp) total += of_warps[warp][threadIdx.x];
+  }
+  return total;
 }

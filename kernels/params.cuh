@@ -7,8 +7,6 @@
 enum DType : uint32_t { kF32 = 0, kBf16 = 1, kU8 = 2, kF16 = 5 };
 enum Activation : uint32_t { kIdentity = 0, kRelu = 1, kTanh = 2 };
 enum Distribution : uint32_t { kNormal = 0, kSign = 1 };
-enum Variance : uint32_t { kFree = 0, kSoftplus = 1, kTied = 2 };
-enum Prior : uint32_t { kLogUniform = 0, kCubic = 1, kBound = 2, kGaussian = 3 };
 
 // A row-major matrix. An absent one has no rows.
 struct Matrix {
@@ -17,7 +15,8 @@ struct Matrix {
   uint32_t rows;
   uint32_t cols;
   DType dtype;
-  uint32_t aligned;  // whether every row starts on a multiple of 16 bytes
+  uint16_t aligned;  // whether it has elements, and every row starts on a multiple of 16 bytes
+  uint8_t written, element_bytes;  // for the host, which orders the kernels of a graph by them
 };
 
 // Divides numbers below 2^31 by `value`, with a multiplication and a shift.
@@ -63,6 +62,19 @@ struct Coefficients {
   float decay1, gain1, decay2, gain2, rate, epsilon;
 };
 
+// What a replayed graph reads from device memory, if the pointers are not null. The coefficients
+// then lack their bias correction, which is for step number `count + *steps`.
+struct LiveStep {
+  const float *steps, *rate, *kl_weight;
+  float count, log_beta1, log_beta2;
+  uint32_t padding;
+};
+
+struct Step {
+  Coefficients coefficients;
+  LiveStep live;
+};
+
 struct Parameter {
   Matrix value, first_moment, second_moment;
 };
@@ -71,26 +83,27 @@ struct Parameter {
 struct PosteriorStep {
   Parameter theta, log_sigma2;
   Matrix w, s;
-  Coefficients step;
+  Step step;
   float cutoff;
   float kl_weight;
 };
 
-// How a product is cut up: into output tiles, and into `splits` parts of `steps` stages of depth.
+// How a product is cut into pieces. The first are whole output tiles. Each further tile is `splits`
+// pieces, which share the `steps` of its depth.
 struct Schedule {
   float4* parts;       // split-K's workspace
   uint32_t* arrivals;  // its counters, which are zero between launches
-  uint32_t tile_rows, tile_cols, splits, steps, steps_per_split;
-  uint32_t padding;
+  uint32_t tile_rows, tile_cols, pieces, whole_tiles, splits, steps, steps_per_split;
+  uint32_t mapped_outputs;  // how many outputs Hopper stores through TMA: all, or none
 };
 
 struct alignas(128) TensorMap {
   uint64_t opaque[16];
 };
 
-// The two matrices of each side of a product.
+// The two matrices of each side of a product, and its outputs.
 struct TensorMaps {
-  TensorMap left[2], right[2];
+  TensorMap left[2], right[2], outputs[2];
 };
 
 // For Flipout, `s` is delta and `r` holds the output's signs, here and in the backward passes.
@@ -144,10 +157,9 @@ struct ConvolutionWeightParams {
 // `first` and `second` are w and s, or their gradients.
 struct PosteriorParams {
   Matrix theta, spread, first, second;
-  Variance variance;
-  Prior prior;
-  float prior_scale, cutoff, factor;
-  uint32_t accumulate;
+  const float* live_factor;  // if not null, it multiplies `factor`
+  float prior_precision, log_prior_scale, cutoff, factor;
+  uint32_t accumulate, padding;
 };
 
 struct KlParams {
@@ -158,7 +170,7 @@ struct KlParams {
 struct UpdateParams {
   Parameter parameter;
   Matrix gradient;
-  Coefficients step;
+  Step step;
   float weight_decay, ceiling;
 };
 
@@ -193,7 +205,7 @@ struct GatherParams {
 struct ScoreParams {
   Matrix outputs, targets, scores, gradient, log_variance, shares;
   float factor;
-  uint32_t padding;
+  uint32_t block_per_row;  // or else a warp
 };
 
 // `out` is `values` times the mask. A binary mask has `scale` where its uniform reaches `dropped`.

@@ -7,26 +7,32 @@
 // one octet a lane. The quads take different examples, or in backward_input different rows.
 
 #include "activation.cuh"
+#include "optimiser.cuh"
 #include "philox.cuh"
-#include "weights.cuh"
 
 DEVICE uint32_t quad() { return threadIdx.x % 32 / 4; }
 
 // This lane's first column in a span of 32.
 DEVICE uint32_t octet_col(uint32_t span) { return span * 32 + threadIdx.x % 4 * 2; }
 
-// Each weight's noise in one example, and its derivative with respect to the variance.
-DEVICE Draw draw_weights(const Noise& noise, const Octet& s, uint32_t example, uint32_t row,
-                         uint32_t col) {
-  return draw(s, normals(noise, row, noise.row_offset + example, col));
-}
+struct WeightNoise {
+  Philox philox;
+  uint32_t first_example;
 
-// One example's weights.
-DEVICE Octet sample(const Matrix& w, const Matrix& s, const Noise& noise, uint32_t example,
-                    uint32_t row, uint32_t col) {
-  return Octet::read(w, row, col) +
-         draw_weights(noise, Octet::read(s, row, col), example, row, col).noise;
-}
+  DEVICE explicit WeightNoise(const Noise& noise)
+      : philox(noise), first_example(noise.row_offset) {}
+
+  // Each weight's noise in one example, and its derivative with respect to the variance.
+  DEVICE Draw of(const Octet& s, uint32_t example, const Spaced& weights) const {
+    return draw(s, normals(philox.spaced(weights.row, first_example + example, weights.col)));
+  }
+
+  // One example's weights.
+  DEVICE Octet sample(const Matrix& w, const Matrix& s, uint32_t example,
+                      const Spaced& weights) const {
+    return weights.read_any(w) + of(weights.read_any(s), example, weights).noise;
+  }
+};
 
 DEVICE float sum_quads(float value) { return sum_lanes<32, 4>(value); }
 
@@ -38,11 +44,12 @@ DEVICE Octet sum_quads(Octet octet) {
 
 // A warp makes one output for eight examples.
 KERNEL forward(const ForwardParams p) {
+  const WeightNoise noise(p.noise);
   for_each_element<32>(p.w.rows, (p.x.rows + 7) / 8, [&](uint32_t n, uint32_t group) {
     const uint32_t b = group * 8 + quad();
     Octet sums = {};
     for (uint32_t col = octet_col(0); b < p.x.rows && col < p.x.cols; col += 32) {
-      sums = sums + Octet::read(p.x, b, col) * sample(p.w, p.s, p.noise, b, n, col);
+      sums = sums + Spaced(b, col).read_any(p.x) * noise.sample(p.w, p.s, b, Spaced(n, col));
     }
     float sum = 0.0f;
 #pragma unroll
@@ -55,37 +62,55 @@ KERNEL forward(const ForwardParams p) {
 
 // A warp makes 32 columns of one example's gradient.
 KERNEL backward_input(const BackwardInputParams p) {
+  const WeightNoise noise(p.noise);
   for_each_element<32>(p.x.rows, (p.x.cols + 31) / 32, [&](uint32_t b, uint32_t span) {
     const uint32_t col = octet_col(span);
     Octet dx = {};
     for (uint32_t n = quad(); n < p.w.rows; n += 8) {
-      dx = dx + sample(p.w, p.s, p.noise, b, n, col) * load(p.g, b, n);
+      dx = dx + noise.sample(p.w, p.s, b, Spaced(n, col)) * load(p.g, b, n);
     }
     dx = sum_quads(dx);
     if (quad() != 0) return;
-    activate_backward(p.input_activation, Octet::read(p.x, b, col), dx);
-    dx.write(p.dx, b, col);
+    activate_backward(p.input_activation, Spaced(b, col).read_any(p.x), dx);
+    Spaced(b, col).write_any(p.dx, dx);
   });
+}
+
+// The gradients are stored, or else used at once.
+DEVICE void finish_weights(const BackwardWeightParams& p, const Spaced& place, const Octet& dw,
+                           const Octet& ds) {
+  if (present(p.dw)) {
+    place.write(p.dw, p.accumulate ? dw + place.read(p.dw) : dw);
+    place.write(p.ds, p.accumulate ? ds + place.read(p.ds) : ds);
+    return;
+  }
+  const PosteriorState state = PosteriorState::read(p.update, place);
+  const SteppedPosterior next = PosteriorOptimiser(p.update).step<true>(state, dw, ds);
+  next.write(p.update, place);
+  place.write_any(p.update.w, next.w);
+  place.write_any(p.update.s, next.s);
 }
 
 // A warp makes 32 columns of one row of both gradients.
 KERNEL backward_weight(const BackwardWeightParams p) {
+  const WeightNoise noise(p.noise);
   for_each_element<32>(p.g.cols, max((p.x.cols + 31) / 32, 1u), [&](uint32_t n, uint32_t span) {
     const uint32_t col = octet_col(span);
-    const Octet s = Octet::read(p.s, n, col);
+    const Spaced weights(n, col);
+    const Octet s = weights.read_any(p.s);
     Octet dw = {}, ds = {};
     float db = 0.0f;
     for (uint32_t b = quad(); b < p.x.rows; b += 8) {
       const float g = load(p.g, b, n);
-      const Octet gradient = Octet::read(p.x, b, col) * g;
+      const Octet gradient = Spaced(b, col).read_any(p.x) * g;
       db += g, dw = dw + gradient;
-      ds = ds + gradient * draw_weights(p.noise, s, b, n, col).r;
+      ds = ds + gradient * noise.of(s, b, weights).r;
     }
     db = sum_quads(db), dw = sum_quads(dw), ds = sum_quads(ds);
     // Every quad has read the variances by now, and the update may replace them.
     __syncwarp();
     if (quad() != 0) return;
-    finish_weights(p, n, col, dw, ds);
+    finish_weights(p, weights, dw, ds);
     if (col == 0) finish_bias(p, n, db);
   });
 }

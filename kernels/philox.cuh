@@ -2,60 +2,92 @@
 // describes the layout.
 #pragma once
 
-#include "matrix.cuh"
+#include "math.cuh"
+#include "octet.cuh"
 
-DEVICE uint4 philox(const Noise& noise, uint32_t call, uint32_t row, uint32_t example) {
-  const uint64_t salt = noise.salt ? __ldg(noise.salt) : 0;
-  uint32_t key0 = noise.key[0] ^ uint32_t(salt), key1 = noise.key[1] ^ uint32_t(salt >> 32);
-  uint4 counter = make_uint4(call, row, example, noise.draw);
-#pragma unroll
-  for (int round = 0; round < 10; ++round) {
-    const uint64_t a = uint64_t{0xD2511F53u} * counter.x, b = uint64_t{0xCD9E8D57u} * counter.z;
-    counter = make_uint4(uint32_t(b >> 32) ^ counter.y ^ key0, uint32_t(b),
-                         uint32_t(a >> 32) ^ counter.w ^ key1, uint32_t(a));
-    key0 += 0x9E3779B9u, key1 += 0xBB67AE85u;
+// The four words of one call.
+struct Words {
+  uint32_t values[4];
+};
+
+// Make one outside any loop, since it reads the salt. The caller adds `row_offset` to whichever of
+// `row` and `example` counts the batch.
+struct Philox {
+  uint32_t key[2], draw;
+
+  DEVICE explicit Philox(const Noise& noise) : draw(noise.draw) {
+    const uint64_t salt = noise.salt ? __ldg(noise.salt) : 0;
+    key[0] = noise.key[0] ^ uint32_t(salt), key[1] = noise.key[1] ^ uint32_t(salt >> 32);
   }
-  return counter;
+
+  DEVICE Words call(uint32_t index, uint32_t row, uint32_t example) const {
+    uint4 counter = make_uint4(index, row, example, draw);
+#pragma unroll
+    for (uint32_t round = 0; round < 10; ++round) {
+      const uint2 a = ptx::multiply_wide(counter.x, 0xD2511F53u);
+      const uint2 b = ptx::multiply_wide(counter.z, 0xCD9E8D57u);
+      counter = make_uint4(b.y ^ counter.y ^ (key[0] + round * 0x9E3779B9u), b.x,
+                           a.y ^ counter.w ^ (key[1] + round * 0xBB67AE85u), a.x);
+    }
+    return {counter.x, counter.y, counter.z, counter.w};
+  }
+
+  // A word for each pair of the spaced octet that starts at `col`.
+  DEVICE Words spaced(uint32_t row, uint32_t example, uint32_t col) const {
+    return call(col / 32 * 4 + col % 8 / 2, row, example);
+  }
+
+  // The same for adjacent columns. The whole warp calls it, and each four lanes cover 32 columns of
+  // one row. Each makes the words of a spaced octet, and then they trade.
+  DEVICE Words adjacent(uint32_t row, uint32_t example, uint32_t col) const {
+    Words words = call(col / 8, row, example);
+#pragma unroll
+    for (int distance = 1; distance <= 2; ++distance) {
+      const bool upper = threadIdx.x & distance;
+#pragma unroll
+      for (int pair = 0; pair < 2; ++pair) {
+        uint32_t& low = words.values[pair * (3 - distance)];
+        uint32_t& high = words.values[pair * (3 - distance) + distance];
+        const uint32_t traded = __shfl_xor_sync(0xffffffffu, upper ? low : high, distance);
+        low = upper ? traded : low;
+        high = upper ? high : traded;
+      }
+    }
+    return words;
+  }
+
+  DEVICE Octet signs(uint32_t row, uint32_t col) const {
+    const Words words = call(col / 128, row, 0);
+    const uint32_t word = col & 64 ? (col & 32 ? words.values[3] : words.values[2])
+                                   : (col & 32 ? words.values[1] : words.values[0]);
+    Octet octet;
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      octet.values[i] = word >> Spaced(row, col % 32).column(i) & 1 ? -1.0f : 1.0f;
+    return octet;
+  }
+};
+
+// (bits + 1/2) / 65536 for one half of a word. As a fraction of 128, the bits need no conversion.
+template <int kHalf>
+DEVICE float uniform(uint32_t word) {
+  const uint32_t past_128 = __byte_perm(word, 0x43000000u, kHalf ? 0x7632 : 0x7610);
+  return __uint_as_float(past_128) - (128.0f - 0x1p-17f);
 }
 
-DEVICE float uniform(uint32_t bits) { return fmaf(float(bits), 0x1p-16f, 0x1p-17f); }
-
-// The hardware's logarithm has an absolute error of 4e-7, too much for a result near 0.
-DEVICE float minus_log(float u) {
-  const float d = 1.0f - u;
-  return d < 0.03f ? d * fmaf(d, fmaf(d, fmaf(d, 0.25f, 1.0f / 3), 0.5f), 1.0f) : -__logf(u);
-}
-
-// The words of the octet that starts at `col`, which is 0, 2, 4 or 6 past a multiple of 32.
-// The caller adds `row_offset` to whichever of `row` and `example` counts the batch.
-DEVICE uint4 octet_words(const Noise& noise, uint32_t row, uint32_t example, uint32_t col) {
-  return philox(noise, col / 32 * 4 + col % 8 / 2, row, example);
-}
-
-DEVICE Octet normals(const Noise& noise, uint32_t row, uint32_t example, uint32_t col) {
-  const uint4 output = octet_words(noise, row, example, col);
-  const uint32_t words[4] = {output.x, output.y, output.z, output.w};
+DEVICE Octet normals(const Words& words) {
+  constexpr float kPi = 3.14159265f;
   Octet xi;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float squared = 2.0f * minus_log(uniform(words[i] >> 16));
+    const float u = uniform<1>(words.values[i]);
     // The hardware's sine is most accurate on [-pi, pi], and half a turn only changes the sign.
-    const float radius = -squared * rsqrtf(squared);
-    const float angle = 6.2831853f * (uniform(words[i] & 0xffff) - 0.5f);
+    const float radius = -ptx::square_root(scaled_logarithm(-2.0f, u, u - 1.0f));
+    const float angle = fmaf(uniform<0>(words.values[i]), 2.0f * kPi, -kPi);
     xi.values[2 * i] = radius * __cosf(angle);
     xi.values[2 * i + 1] = radius * __sinf(angle);
   }
   return xi;
-}
-
-DEVICE Octet signs(const Noise& noise, uint32_t row, uint32_t col) {
-  const uint4 words = philox(noise, col / 128, row, 0);
-  const uint32_t word = col & 64 ? (col & 32 ? words.w : words.z) : (col & 32 ? words.y : words.x);
-  Octet octet;
-#pragma unroll
-  for (int i = 0; i < 8; ++i)
-    octet.values[i] = word >> Octet::column(col % 32, i) & 1 ? -1.0f : 1.0f;
-  return octet;
 }
 
 // Zero-mean normal values, and their derivatives with respect to their variances.
@@ -69,7 +101,7 @@ DEVICE Draw draw(const Octet& variance, const Octet& xi) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const float floored = variance.values[i] + kVarianceFloor;
-    const float xi_over_deviation = xi.values[i] * rsqrtf(floored);
+    const float xi_over_deviation = xi.values[i] * ptx::reciprocal_root(floored);
     result.noise.values[i] = floored * xi_over_deviation;
     result.r.values[i] = variance.values[i] == 0.0f ? 0.0f : 0.5f * xi_over_deviation;
   }

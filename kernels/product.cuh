@@ -18,84 +18,92 @@ struct Side {
   static constexpr int kProducts = kSecond == Second::kNone ? 1 : 2;
   static constexpr int kTiles = kSecond == Second::kOther || kSecond == Second::kProduct ? 2 : 1;
   static constexpr bool kComputed = kSecond == Second::kSquare || kSecond == Second::kProduct;
+  static constexpr bool kIsMatrix = std::is_same_v<M, Matrix>;
 
   const M& first;
   const M& other;
 
-  // Loads a fragment for each product from consecutive tiles, and returns the first as stored.
-  template <class Precision, class Tile>
-  static DEVICE Raw load(typename Precision::Fragment (&fragments)[kProducts], uint32_t tiles,
-                         uint32_t tile_bytes, uint32_t first, int part) {
-    const Raw raw = Tile::fragment(tiles, first, part);
-    fragments[0] = Precision::convert(raw);
+  DEVICE const M& matrix(int tile) const { return tile == 0 ? first : other; }
+
+  // From a fragment of each tile to one for each product.
+  template <class Precision>
+  static DEVICE void convert(typename Precision::Fragment (&fragments)[kProducts],
+                             const Raw (&stored)[kTiles]) {
+    fragments[0] = Precision::convert(stored[0]);
     if constexpr (kProducts == 2) {
-      Raw second = kTiles == 2 ? Tile::fragment(tiles + tile_bytes, first, part) : raw;
+      Raw second = stored[kTiles - 1];
       if constexpr (kComputed) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          second.r[i] = kTiles == 2 ? Precision::multiply(raw.r[i], second.r[i])
-                                    : Precision::square(raw.r[i]);
+          second.r[i] = kTiles == 2 ? Precision::multiply(stored[0].r[i], second.r[i])
+                                    : Precision::square(second.r[i]);
         }
       }
       fragments[1] = Precision::convert(second);
     }
-    return raw;
   }
 };
 
-// The ring of stages holds this many tiles; src/cuda/plan.rs sizes shared memory by it.
-constexpr int kRingTiles = 12;
-
-// One output tile of one group's product, over one part of the depth.
+// One output tile of one group's product, over the whole depth or one part of it.
 struct Work {
-  uint32_t tile, split, group, row0, col0;
+  uint32_t group, row0, col0;
   int first_step, end_step;
+  bool is_split;
+  // If it is: which of the split tiles this is, and which of its parts.
+  uint32_t split_tile, split;
 
-  // Tiles walk down bands of 8 rows, so that those running together share operands in L2.
-  DEVICE Work(const Schedule& s, uint32_t index, uint32_t extent)
-      : tile(index / s.splits), split(index % s.splits), group(tile / (s.tile_rows * s.tile_cols)) {
+  DEVICE Work(const Schedule& s, uint32_t piece, uint32_t extent)
+      : is_split(piece >= s.whole_tiles) {
+    const uint32_t past_whole = is_split ? piece - s.whole_tiles : 0;
+    split_tile = past_whole / s.splits, split = past_whole % s.splits;
+    first_step = split * s.steps_per_split;
+    end_step = is_split ? min(first_step + s.steps_per_split, s.steps) : s.steps;
+
+    // Tiles walk down bands of 8 rows, so that those running together share operands in L2.
+    const uint32_t tile = min(piece, s.whole_tiles) + split_tile;
+    group = tile / (s.tile_rows * s.tile_cols);
     const uint32_t own = tile - group * s.tile_rows * s.tile_cols;
     const uint32_t band = own / (8 * s.tile_cols), within = own % (8 * s.tile_cols);
     const uint32_t height = min(s.tile_rows - 8 * band, 8u);
     row0 = (8 * band + within % height) * extent;
     col0 = within / height * extent;
-    first_step = split * s.steps_per_split;
-    end_step = min(first_step + s.steps_per_split, s.steps);
   }
 };
 
-// One warp's sums: `kStrips` of 16 rows by `kSpans` of 32 columns, for each product.
-template <int kProducts, int kStrips, int kSpans, bool kTotals>
+// One warp's sums: `kPatches` of 16 rows by 32 columns, for each product.
+template <int kProducts, int kPatches, bool kTotals>
 struct Sums {
-  static constexpr int kOctets = 2 * kStrips * kSpans;
-  static constexpr int kQuads = kStrips * (4 * kProducts * kSpans + kTotals);
+  static constexpr int kSumQuads = kProducts * kPatches * 4;
+  static constexpr int kQuads = kSumQuads + kTotals;
 
-  uint32_t row0, col0;
-  float values[kProducts][kStrips][4 * kSpans][4] = {};
-  // The left operand's row sums, in each strip's first two values.
-  float left_totals[kStrips][4] = {};
-
-  DEVICE Sums(uint32_t row, uint32_t col) : row0(row), col0(col) {}
-
-  // The warps of the first columns see each element of the left operand exactly once.
-  DEVICE bool owns_totals() const { return kTotals && col0 == 0; }
+  // Each four of the second index are a patch.
+  float values[kProducts][kPatches * 4][4] = {};
+  // In the first two: this lane's share of the sums of 16 rows of the left operand.
+  float totals[4] = {};
 
   template <class Precision>
-  DEVICE void add_to_totals(int strip, const Raw& left) {
-    if (!owns_totals()) return;
-    left_totals[strip][0] += Precision::total(left.r[0]) + Precision::total(left.r[2]);
-    left_totals[strip][1] += Precision::total(left.r[1]) + Precision::total(left.r[3]);
+  DEVICE void add_to_totals(const Raw& left) {
+    totals[0] += Precision::total(left.r[0]) + Precision::total(left.r[2]);
+    totals[1] += Precision::total(left.r[1]) + Precision::total(left.r[3]);
+  }
+
+  // Calls `visit(row, total)` once for each of those 16 rows. The whole warp must call it.
+  template <class Visit>
+  DEVICE void for_each_total(Visit visit) const {
+    const float upper = sum_lanes<4>(totals[0]), lower = sum_lanes<4>(totals[1]);
+    const uint32_t lane = threadIdx.x % 32;
+    if (lane % 4 < 2) visit(lane / 4 + lane % 4 * 8, lane % 4 == 0 ? upper : lower);
   }
 
   // Split-K. Each warp leaves its part in the workspace, and whichever arrives last adds all parts
   // in their own order, so the result does not depend on timing. Returns whether that is this warp.
   DEVICE bool combine(const Schedule& s, const Work& work, uint32_t warp, uint32_t warps) {
-    if (s.splits == 1) return true;
-    const uint32_t place = work.tile * warps + warp, lane = threadIdx.x % 32;
-    float4* const parts = s.parts + place * s.splits * (kQuads * 32) + lane;
+    if (__builtin_expect(!work.is_split, true)) return true;
+    const uint32_t place = work.split_tile * warps + warp, lane = threadIdx.x % 32;
+    float4* parts = s.parts + place * s.splits * (kQuads * 32) + lane;
+    float4* const own = parts + work.split * (kQuads * 32);
     for_each_quad([&](int i, float (&quad)[4]) {
-      __stcg(parts + (work.split * kQuads + i) * 32,
-             make_float4(quad[0], quad[1], quad[2], quad[3]));
+      __stcg(own + i * 32, make_float4(quad[0], quad[1], quad[2], quad[3]));
       quad[0] = quad[1] = quad[2] = quad[3] = 0.0f;
     });
     __threadfence();
@@ -105,62 +113,20 @@ struct Sums {
     if (__shfl_sync(0xffffffffu, earlier, 0) != s.splits - 1) return false;
     __threadfence();
 #pragma unroll 1
-    for (uint32_t split = 0; split < s.splits; ++split) {
+    for (uint32_t split = 0; split < s.splits; ++split, parts += kQuads * 32) {
       for_each_quad([&](int i, float (&quad)[4]) {
-        const float4 part = __ldcg(parts + (split * kQuads + i) * 32);
+        const float4 part = __ldcg(parts + i * 32);
         quad[0] += part.x, quad[1] += part.y, quad[2] += part.z, quad[3] += part.w;
       });
     }
     return true;
   }
 
-  // Calls `visit(row, col, first, second)` for each of this thread's octets within `rows` x `cols`.
-  // With one product, `second` is the first again. `kRolled` keeps a long `visit` to one copy.
-  template <bool kRolled = false, class Visit>
-  DEVICE void for_each_octet(uint32_t rows, uint32_t cols, Visit visit) const {
-#pragma unroll(kRolled ? 1 : kOctets)
-    for (int i = 0; i < kOctets; ++i) {
-      // Registers cannot be indexed, so a rolled loop picks its octet out of all of them.
-      Octet first = octet(0, 0), second = octet(kProducts - 1, 0);
-#pragma unroll
-      for (int j = 1; j < kOctets; ++j) {
-        if (i == j) first = octet(0, j), second = octet(kProducts - 1, j);
-      }
-      const uint32_t col = col0 + i % kSpans * 32 + threadIdx.x % 4 * 2;
-      if (row(i / kSpans) < rows && col < cols) visit(row(i / kSpans), col, first, second);
-    }
-  }
-
-  // Calls `visit(row, total)` once for each row below `rows`. The whole warp must call it.
-  template <class Visit>
-  DEVICE void for_each_total(uint32_t rows, Visit visit) const {
-    if (!owns_totals()) return;
-#pragma unroll
-    for (int i = 0; i < 2 * kStrips; ++i) {
-      const float total = sum_lanes<4>(left_totals[i / 2][i % 2]);
-      if (threadIdx.x % 4 == 0 && row(i) < rows) visit(row(i), total);
-    }
-  }
-
  private:
-  DEVICE uint32_t row(int i) const { return row0 + 8 * i + threadIdx.x % 32 / 4; }
-
-  DEVICE Octet octet(int product, int index) const {
-    const int i = index / kSpans, span = index % kSpans;
-    Octet result;
-#pragma unroll
-    for (int j = 0; j < 8; ++j)
-      result.values[j] = values[product][i / 2][4 * span + j / 2][i % 2 * 2 + j % 2];
-    return result;
-  }
-
   template <class Visit>
   DEVICE void for_each_quad(Visit visit) {
-    constexpr int kAcross = 4 * kSpans, kSums = kProducts * kStrips * kAcross;
 #pragma unroll
-    for (int i = 0; i < kSums; ++i)
-      visit(i, values[i / kAcross / kStrips][i / kAcross % kStrips][i % kAcross]);
-#pragma unroll
-    for (int i = kSums; i < kQuads; ++i) visit(i, left_totals[i - kSums]);
+    for (int i = 0; i < kSumQuads; ++i) visit(i, values[i / (kPatches * 4)][i % (kPatches * 4)]);
+    if constexpr (kTotals) visit(kSumQuads, totals);
   }
 };

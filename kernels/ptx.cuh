@@ -7,10 +7,79 @@
 
 namespace ptx {
 
-// Starts copying 16 bytes, of which the first `valid` come from `from` and the rest are zeros.
-DEVICE void copy_async(uint32_t to, const void* from, uint32_t valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid)
+// The same as `threadIdx.x`, but read anew. What a rare path computes from it stays in that path,
+// and takes no registers from the loop around it.
+DEVICE uint32_t thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+#define UNARY(name, instruction)                             \
+  DEVICE float name(float x) {                               \
+    float result;                                            \
+    asm(instruction " %0, %1;" : "=f"(result) : "f"(x));     \
+    return result;                                           \
+  }
+
+UNARY(exp2, "ex2.approx.ftz.f32")
+UNARY(log2, "lg2.approx.ftz.f32")
+UNARY(reciprocal, "rcp.approx.ftz.f32")
+UNARY(square_root, "sqrt.approx.ftz.f32")
+UNARY(reciprocal_root, "rsqrt.approx.ftz.f32")
+
+#undef UNARY
+
+DEVICE float min_or_nan(float a, float b) {
+  float least;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(least) : "f"(a), "f"(b));
+  return least;
+}
+
+DEVICE float max_or_nan(float a, float b) {
+  float greatest;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(greatest) : "f"(a), "f"(b));
+  return greatest;
+}
+
+// The low and the high word of a product.
+DEVICE uint2 multiply_wide(uint32_t a, uint32_t b) {
+  uint64_t product;
+  uint2 words;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  asm("mov.b64 {%0, %1}, %2;" : "=r"(words.x), "=r"(words.y) : "l"(product));
+  return words;
+}
+
+// Four words. Written in C++, these would be merged with the narrow accesses of another branch.
+DEVICE void load_global(uint32_t* r, const void* from) {
+  asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "l"(from)
                : "memory");
+}
+
+DEVICE void store_global(void* to, const uint32_t* r) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(r[0]), "r"(r[1]),
+               "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
+// Starts copying 4 or 16 bytes, of which the first `valid` come from `from` and the rest are zeros.
+template <int kBytes>
+DEVICE void copy_async(uint32_t to, const void* from, uint32_t valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+               "r"(valid)
+               : "memory");
+}
+
+// Starts copying 16 bytes, past L1, and brings the rest of their line into L2.
+DEVICE void copy_chunk_if(bool wanted, uint32_t to, const void* from) {
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n"
+      "@wanted cp.async.cg.shared.global.L2::128B [%1], [%2], 16;\n}" ::"r"(uint32_t{wanted}),
+      "r"(to), "l"(from)
+      : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -21,8 +90,8 @@ DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-DEVICE void store_shared(uint32_t to, uint16_t value) {
-  asm volatile("st.shared.b16 [%0], %1;" ::"r"(to), "h"(value) : "memory");
+DEVICE void store_shared(uint32_t to, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(first), "f"(second) : "memory");
 }
 
 DEVICE void store_shared(uint32_t to, uint32_t value) {
@@ -35,7 +104,8 @@ DEVICE uint32_t load_shared(uint32_t from) {
   return value;
 }
 
-DEVICE void load_shared(uint32_t (&r)[4], uint32_t from) {
+// Four words.
+DEVICE void load_shared(uint32_t* r, uint32_t from) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(from)
@@ -85,12 +155,6 @@ DEVICE void mma_tf32(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint3
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-DEVICE uint32_t round_to_tf32(float value) {
-  uint32_t bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return bits;
 }
 
 DEVICE uint32_t pack_bf16(float low, float high) {
@@ -158,6 +222,20 @@ DEVICE void copy_box(uint32_t to, const void* map, uint32_t row, uint32_t col, u
       : "memory");
 }
 
+// Starts storing a box with this corner. What lies outside the matrix is dropped.
+DEVICE void store_box(const void* map, uint32_t row, uint32_t col, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(map),
+      "r"(col), "r"(row), "r"(from)
+      : "memory");
+}
+
+// After this, the shared memory of this thread's stores may be used again.
+DEVICE void wait_until_stores_have_read() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 template <int kRegisters>
 DEVICE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -170,9 +248,12 @@ DEVICE void claim_registers() {
 
 DEVICE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-DEVICE void finish_wgmmas() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+DEVICE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most `kPending` groups of wgmmas are in flight.
+template <int kPending>
+DEVICE void wait_for_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // The compiler takes a wgmma for finished at once. These keep it from moving any use of the

@@ -9,35 +9,35 @@
 
 // Serves both directions: the backward pass is the same product, on the gradient.
 KERNEL dropout(const DropoutParams p) {
-  for_each_octet(p.out, [&](uint32_t row, uint32_t col) {
-    const Octet values = Octet::read(p.values, row, col), x = Octet::read(p.x, row, col);
+  const Philox philox(p.noise);
+  for_each_spaced_octet(p.out, [&](const Spaced& place) {
+    const Octet values = place.read_any(p.values), x = place.read_any(p.x);
+    const Words words = philox.spaced(p.noise.row_offset + place.row, 0, place.col);
     Octet mask, shares;
     if (p.binary) {
-      const uint4 output = octet_words(p.noise, p.noise.row_offset + row, 0, col);
-      const uint32_t words[4] = {output.x, output.y, output.z, output.w};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const uint32_t bits = i % 2 ? words[i / 2] & 0xffff : words[i / 2] >> 16;
+        const uint32_t bits = i % 2 ? words.values[i / 2] & 0xffff : words.values[i / 2] >> 16;
         mask.values[i] = bits < p.dropped ? 0.0f : p.scale;
       }
     } else {
-      mask = normals(p.noise, p.noise.row_offset + row, 0, col);
+      mask = normals(words);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float log_alpha = 0.0f, deviation = p.scale;
-        if (present(p.log_alpha) && Octet::column(col, i) < p.out.cols) {
-          log_alpha = at(p.log_alpha, 0, Octet::column(col, i) / (p.out.cols / p.log_alpha.cols));
+        if (present(p.log_alpha) && place.column(i) < p.out.cols) {
+          log_alpha = at(p.log_alpha, 0, place.column(i) / (p.out.cols / p.log_alpha.cols));
           deviation = expf(0.5f * hold(log_alpha));
         }
         const float noise = deviation * mask.values[i];
         shares.values[i] = gate(log_alpha, 0.5f * noise * values.values[i] * x.values[i]);
         mask.values[i] = 1.0f + noise;
       }
-      if (present(p.shares)) shares.write<true>(p.shares, row, col);
+      if (present(p.shares)) place.write(p.shares, shares);
     }
     Octet out = values * mask;
     activate_backward(p.input_activation, x, out);
-    out.write(p.out, row, col);
+    place.write_any(p.out, out);
   });
 }
 

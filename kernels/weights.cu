@@ -1,66 +1,137 @@
 // The passes that visit each weight once: operands, KL and optimiser.
 //
-// Blocks have 256 threads, and a thread takes every element a whole grid apart. Sums run in an
-// order that the shape alone decides, with no atomics.
+// Blocks have 256 threads, and a thread takes every octet a whole grid apart. It starts all of an
+// octet's loads before it uses any. Sums run in an order that the shape alone decides, with no
+// atomics. Each form of variance, and each prior with it, has kernels of its own.
 
 #include "families.cuh"
+#include "optimiser.cuh"
 
-template <class Visit>
-DEVICE void for_each_weight(const PosteriorParams& p, Visit visit) {
-  for_each_element(p.theta.rows, p.theta.cols,
-                   [&](uint32_t row, uint32_t col) { visit(AnyWeight(p, row, col), row, col); });
-}
+// An octet of a posterior, and of the two matrices that a pass adds to or changes.
+template <Variance kVariance>
+struct Weights {
+  Octet theta, spread, first = {}, second = {};
 
-KERNEL prepare(const PosteriorParams p) {
-  for_each_weight(p, [&](const AnyWeight& weight, uint32_t row, uint32_t col) {
-    const float2 operands = weight.operands();
-    store(p.first, row, col, operands.x);
-    store(p.second, row, col, operands.y);
+  DEVICE Weights(const PosteriorParams& p, const Ragged& octet, bool reads_outputs) {
+    at_place(is_aligned(p), octet, [&](auto place) {
+      theta = place.read(p.theta);
+      if (kVariance == kTied && p.spread.cols == 1) {
+        const float shared = at(p.spread, p.spread.rows == 1 ? 0 : place.row, 0);
+        spread = theta.zip(theta, [=](float, float) { return shared; });
+      } else {
+        spread = place.read(p.spread);
+      }
+      if (reads_outputs) first = place.read_or_zeros(p.first), second = place.read(p.second);
+    });
+  }
+
+  static DEVICE bool is_aligned(const PosteriorParams& p) {
+    return all_aligned(p.theta, p.first, p.second) && (p.spread.aligned || p.spread.cols == 1);
+  }
+
+  DEVICE AnyWeight<kVariance> operator[](int i) const {
+    return {theta.values[i], spread.values[i]};
+  }
+
+  // Replaces each weight's `first` and `second` with `change(weight, first, second)`.
+  template <class Change>
+  DEVICE void change_outputs(Change change) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float2 changed = change((*this)[i], first.values[i], second.values[i]);
+      first.values[i] = changed.x, second.values[i] = changed.y;
+    }
+  }
+
+  DEVICE void write_gradients(const PosteriorParams& p, const Ragged& octet) const {
+    at_place(is_aligned(p), octet, [&](auto place) {
+      if (present(p.first)) place.write(p.first, first);
+      place.write(p.second, second);
+    });
+  }
+};
+
+template <Variance kVariance>
+DEVICE void prepare(const PosteriorParams& p) {
+  for_each_octet(p.theta, [&](const Ragged& octet) {
+    Weights<kVariance> weights(p, octet, false);
+    weights.change_outputs([&](auto weight, float, float) { return weight.operands(p.cutoff); });
+    at_place(weights.is_aligned(p), octet, [&](auto place) {
+      place.write_any(p.first, weights.first);
+      place.write_any(p.second, weights.second);
+    });
   });
 }
 
-KERNEL prepare_backward(const PosteriorParams p) {
-  for_each_weight(p, [&](const AnyWeight& weight, uint32_t row, uint32_t col) {
-    const float2 gradients = weight.chain(at(p.first, row, col), at(p.second, row, col));
-    at(p.first, row, col) = gradients.x;
-    at(p.second, row, col) = gradients.y;
+template <Variance kVariance>
+DEVICE void prepare_backward(const PosteriorParams& p) {
+  for_each_octet(p.theta, [&](const Ragged& octet) {
+    Weights<kVariance> weights(p, octet, true);
+    weights.change_outputs(
+        [&](auto weight, float dw, float ds) { return weight.chain(p.cutoff, dw, ds); });
+    weights.write_gradients(p, octet);
   });
 }
 
-KERNEL kl_backward(const PosteriorParams p) {
-  for_each_weight(p, [&](const AnyWeight& weight, uint32_t row, uint32_t col) {
-    const float2 gradients = weight.kl_gradients();
-    const auto keep = [&](float& to, float value) { to = p.accumulate ? to + value : value; };
-    if (present(p.first)) keep(at(p.first, row, col), gradients.x);
-    keep(at(p.second, row, col), gradients.y);
+template <Variance kVariance, Prior kPrior>
+DEVICE void kl_backward(const PosteriorParams& p) {
+  for_each_octet(p.theta, [&](const Ragged& octet) {
+    Weights<kVariance> weights(p, octet, p.accumulate);
+    const float factor = times_live(p.factor, p.live_factor);
+    weights.change_outputs([&](auto weight, float d_theta, float d_spread) {
+      const float2 own = weight.template kl_gradients<kPrior>(p.prior_precision, factor);
+      return make_float2(d_theta + own.x, d_spread + own.y);
+    });
+    weights.write_gradients(p, octet);
   });
 }
 
 // Sums both values over the block, into one row of `out`.
 DEVICE void write_block_sums(double kl, double kept, const Matrix& out, uint32_t row) {
-  constexpr int kWarps = kBlockThreads / 32;
-  __shared__ double warps[2][kWarps];
-  kl = sum_lanes(kl), kept = sum_lanes(kept);
-  if (threadIdx.x % 32 == 0) warps[0][threadIdx.x / 32] = kl, warps[1][threadIdx.x / 32] = kept;
-  __syncthreads();
-  if (threadIdx.x < 2) {
-    double total = 0.0;
-    for (int warp = 0; warp < kWarps; ++warp) total += warps[threadIdx.x][warp];
-    at<double>(out, row, threadIdx.x) = total;
-  }
+  const double total = sum_both_over_block(kl, kept);
+  if (threadIdx.x < 2) at<double>(out, row, threadIdx.x) = total;
 }
 
 // The first stage: one row of `parts` per block.
-KERNEL kl_parts(const KlParams params) {
+template <Variance kVariance, Prior kPrior>
+DEVICE void kl_parts(const KlParams& params) {
   const PosteriorParams& p = params.posterior;
   double kl = 0.0;
   uint64_t kept = 0;
-  for_each_weight(p, [&](const AnyWeight& weight, uint32_t, uint32_t) {
-    kl += weight.kl();
-    kept += !weight.free.pruned(p.cutoff);
+  for_each_octet(p.theta, [&](const Ragged& octet) {
+    const Weights<kVariance> weights(p, octet, false);
+    float octet_kl = 0.0f;
+    uint32_t octet_kept = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float term = weights[i].template kl<kPrior>(p.prior_precision, p.log_prior_scale);
+      octet_kl += i < octet.count ? term : 0.0f;
+      octet_kept += (i < octet.count) & !weights[i].free.pruned(p.cutoff);
+    }
+    kl += octet_kl, kept += octet_kept;
   });
   write_block_sums(kl * p.factor, double(kept), params.parts, blockIdx.x);
 }
+
+#define VARIANCE(name, kVariance)                                            \
+  KERNEL prepare_##name(const PosteriorParams p) { prepare<kVariance>(p); }  \
+  KERNEL prepare_backward_##name(const PosteriorParams p) { prepare_backward<kVariance>(p); }
+
+VARIANCE(free, kFree)
+VARIANCE(softplus, kSoftplus)
+VARIANCE(tied, kTied)
+
+#define DIVERGENCE(name, kVariance, kPrior)                                        \
+  KERNEL kl_parts_##name(const KlParams p) { kl_parts<kVariance, kPrior>(p); }     \
+  KERNEL kl_backward_##name(const PosteriorParams p) { kl_backward<kVariance, kPrior>(p); }
+
+DIVERGENCE(free_log_uniform, kFree, kLogUniform)
+DIVERGENCE(free_gaussian, kFree, kGaussian)
+DIVERGENCE(softplus_log_uniform, kSoftplus, kLogUniform)
+DIVERGENCE(softplus_gaussian, kSoftplus, kGaussian)
+DIVERGENCE(tied_log_uniform, kTied, kLogUniform)
+DIVERGENCE(tied_cubic, kTied, kCubic)
+DIVERGENCE(tied_bound, kTied, kBound)
 
 // The second stage, in one block.
 KERNEL kl_totals(const KlParams p) {
@@ -72,18 +143,42 @@ KERNEL kl_totals(const KlParams p) {
 }
 
 KERNEL update(const UpdateParams p) {
-  for_each_element(p.parameter.value.rows, p.parameter.value.cols, [&](uint32_t row, uint32_t col) {
-    State<Single> state(p.parameter, row, col);
-    float& value = state.value.values[0];
-    state.step(p.step, p.parameter, 0, fmaf(p.weight_decay, value, at(p.gradient, row, col)));
-    if (value > p.ceiling) value = p.ceiling;
-    state.write(p.parameter, row, col);
+  const bool aligned = all_aligned(p.parameter, p.gradient);
+  for_each_octet(p.gradient, [&](const Ragged& octet) {
+    State state;
+    Octet gradient;
+    at_place(aligned, octet, [&](auto place) {
+      state = State::read(p.parameter, place);
+      gradient = place.read(p.gradient);
+    });
+    const Optimiser optimiser(p.step);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      float& value = state.value.values[i];
+      state.advance(optimiser, i, fmaf(p.weight_decay, value, gradient.values[i]));
+      value = ptx::min_or_nan(value, p.ceiling);
+    }
+    at_place(aligned, octet, [&](auto place) { state.write(p.parameter, place); });
   });
 }
 
 KERNEL update_posterior(const UpdatePosteriorParams p) {
-  for_each_element(p.d_theta.rows, p.d_theta.cols, [&](uint32_t row, uint32_t col) {
-    step_posterior<false>(p.update, row, col, Single{at(p.d_theta, row, col)},
-                          Single{at(p.d_log_sigma2, row, col)});
+  const bool aligned = all_aligned(p.update, p.d_theta, p.d_log_sigma2);
+  for_each_octet(p.d_theta, [&](const Ragged& octet) {
+    PosteriorState state;
+    Octet d_theta, d_log_sigma2;
+    at_place(aligned, octet, [&](auto place) {
+      state = PosteriorState::read(p.update, place);
+      d_theta = place.read(p.d_theta);
+      d_log_sigma2 = place.read(p.d_log_sigma2);
+    });
+    const SteppedPosterior next =
+        PosteriorOptimiser(p.update).step<false>(state, d_theta, d_log_sigma2);
+    at_place(aligned, octet, [&](auto place) {
+      next.write(p.update, place);
+      if (!present(p.update.w)) return;
+      place.write_any(p.update.w, next.w);
+      place.write_any(p.update.s, next.s);
+    });
   });
 }

@@ -1,7 +1,7 @@
 //! Opening a device: the one place that names the back ends.
 
 use crate::cpu::{Cpu, CpuOptions};
-use crate::cuda::{BorrowedStream, Cuda, CudaKernels, CudaOptions, GpuPath, gpu_count};
+use crate::cuda::{BorrowedStream, Cuda, CudaKernels, CudaOptions, GpuPath, LiveStep, gpu_count};
 use crate::reference::Reference;
 use crate::{Device, Error, Result};
 
@@ -50,7 +50,21 @@ impl Device {
     /// stream in each context or thread, so tensors must not pass between those.
     pub unsafe fn on_stream(kernels: &CudaKernels, stream: BorrowedStream) -> Self {
         // SAFETY: the caller's promise.
-        Self::new(unsafe { kernels.on_stream(stream) })
+        Self::new(unsafe { kernels.on_stream(stream, None) })
+    }
+
+    /// As [`on_stream`](Self::on_stream), with an optimiser's step, rate and KL weight read from
+    /// device memory. Give the ops an index of 0, and 1 for the rate and the weight.
+    ///
+    /// # Safety
+    /// The same, for the addresses in `step` too.
+    pub unsafe fn on_stream_live(
+        kernels: &CudaKernels,
+        stream: BorrowedStream,
+        step: LiveStep,
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        Self::new(unsafe { kernels.on_stream(stream, Some(step)) })
     }
 
     /// The fast CPU back end, on every core.

@@ -91,9 +91,9 @@ needs_kernels! {
         let (device, data) = (simulated(Precision::Bf16), common::digits().1);
         let mut trainer = common::trainer(&device, &[300, 100], &data, common::epochs(1));
         trainer.step().unwrap();
-        let Counters { host_calls, launches, kernels } = StandIn::install().counters();
+        let Counters { host_calls, launches, kernels, overtakings } = StandIn::install().counters();
         assert_eq!([trainer.step().unwrap(), trainer.step().unwrap()], [None, None]);
-        assert_eq!(StandIn::install().counters(), Counters { host_calls, launches: launches + 2, kernels: kernels + 20 });
+        assert_eq!(StandIn::install().counters(), Counters { host_calls, launches: launches + 2, kernels: kernels + 20, overtakings: overtakings + 6 });
     }
 
     fn graphs_give_the_bits_of_plain_launches() {

@@ -1,6 +1,8 @@
 //! Each op as a kernel and its parameters.
 
+use super::cost::Epilogue;
 use super::driver::failed;
+use super::families::{kl_kernels, operand_kernels};
 use super::memory::DeviceBuffer;
 use super::modules::Module;
 use super::params::{
@@ -22,8 +24,13 @@ fn elements(matrix: Matrix) -> usize {
     matrix.rows as usize * matrix.cols as usize
 }
 
-/// A thread makes the noise of eight out of 32 columns.
+/// A thread of a pass over the weights takes eight adjacent columns.
 fn octets(matrix: Matrix) -> usize {
+    matrix.rows as usize * matrix.cols.div_ceil(8) as usize
+}
+
+/// A thread makes the noise of eight out of 32 columns.
+fn spaced_octets(matrix: Matrix) -> usize {
     matrix.rows as usize * matrix.cols.div_ceil(32) as usize * 4
 }
 
@@ -75,13 +82,15 @@ impl Backend for Cuda {
             op.mask,
             [op.operands.w.into(), op.operands.s.into()],
         );
-        self.strided(Module::Weights, "prepare", elements(params.theta), params)
+        let name = operand_kernels(op.posterior.variance).prepare;
+        self.strided(Module::Weights, name, octets(params.theta), params)
     }
 
     fn prepare_backward(&self, op: PrepareBackward<'_>, _: Precision) -> Result<()> {
         let gradients = [op.d_theta.into(), op.d_spread.into()];
         let params = PosteriorParams::new(op.posterior, op.mask, gradients);
-        self.strided(Module::Weights, "prepare_backward", elements(params.theta), params)
+        let name = operand_kernels(op.posterior.variance).prepare_backward;
+        self.strided(Module::Weights, name, octets(params.theta), params)
     }
 
     fn forward(&self, op: Forward<'_>, precision: Precision) -> Result<()> {
@@ -105,6 +114,7 @@ impl Backend for Cuda {
         let [g, x, s] = [op.g, op.x, op.s].map(Matrix::from);
         let (dw, ds, db) = (op.dw.into(), op.ds.into(), op.db.into());
         self.launch_backward_weight(
+            Epilogue::WeightGradient,
             BackwardWeightParams {
                 g,
                 x,
@@ -122,8 +132,10 @@ impl Backend for Cuda {
 
     fn backward_update(&self, op: BackwardUpdate<'_>, precision: Precision) -> Result<()> {
         let [g, x, s] = [op.g, op.x, op.s()?].map(Matrix::from);
-        let (update, bias) = (op.update.into(), op.bias.map(Into::into).unwrap_or_default());
+        let update = self.posterior_step(op.update);
+        let bias = op.bias.map(Into::into).unwrap_or_default();
         self.launch_backward_weight(
+            Epilogue::Update,
             BackwardWeightParams { g, x, s, update, bias, ..Default::default() },
             op.sampled,
             precision,
@@ -134,9 +146,10 @@ impl Backend for Cuda {
         let posterior = PosteriorParams::of_divergence(op.divergence, op.mask, Default::default());
         // One block per row of the workspace, or as few as the weights need.
         let block = plan::BLOCK_THREADS as usize;
-        let parts = op.workspace.rows(0..elements(posterior.theta).div_ceil(block));
+        let parts = op.workspace.rows(0..octets(posterior.theta).div_ceil(block));
         let params = KlParams { posterior, parts: parts.into(), totals: op.totals.into() };
-        self.strided(Module::Weights, "kl_parts", params.parts.rows as usize * block, params)?;
+        let name = kl_kernels(&op.divergence).parts;
+        self.strided(Module::Weights, name, params.parts.rows as usize * block, params)?;
         self.strided(Module::Weights, "kl_totals", block, params)
     }
 
@@ -147,34 +160,35 @@ impl Backend for Cuda {
             [op.d_theta.into(), op.d_spread.into()],
         );
         params.accumulate = op.accumulate.into();
-        self.strided(Module::Weights, "kl_backward", elements(params.theta), params)
+        params.live_factor = self.live.map_or(0, |live| live.kl_weight.get());
+        self.strided(Module::Weights, kl_kernels(&op.divergence).backward, octets(params.theta), params)
     }
 
     fn update(&self, op: Update<'_>, _: Precision) -> Result<()> {
         let params = UpdateParams {
             parameter: op.parameter.into(),
             gradient: op.gradient.into(),
-            step: op.step.into(),
+            step: self.step(op.step),
             weight_decay: op.weight_decay,
             ceiling: op.ceiling,
         };
-        self.strided(Module::Weights, "update", elements(params.parameter.value), params)
+        self.strided(Module::Weights, "update", octets(params.parameter.value), params)
     }
 
     fn update_posterior(&self, op: UpdatePosterior<'_>, _: Precision) -> Result<()> {
         let params = UpdatePosteriorParams {
             d_theta: op.d_theta.into(),
             d_log_sigma2: op.d_log_sigma2.into(),
-            update: op.update.into(),
+            update: self.posterior_step(op.update),
         };
-        self.strided(Module::Weights, "update_posterior", elements(params.d_theta), params)
+        self.strided(Module::Weights, "update_posterior", octets(params.d_theta), params)
     }
 
     fn sample_weights(&self, op: SampleWeights<'_>, _: Precision) -> Result<()> {
         let (w, s, noise) = (op.w.into(), op.s.into(), self.noise(op.noise));
         let params =
             SampleWeightsParams { w, s, out: op.out.into(), weight_r: op.weight_r.into(), noise };
-        self.strided(Module::Batch, "sample_weights", octets(s), params)
+        self.strided(Module::Batch, "sample_weights", spaced_octets(s), params)
     }
 
     fn sample_outputs(&self, op: SampleOutputs<'_>, _: Precision) -> Result<()> {
@@ -187,13 +201,13 @@ impl Backend for Cuda {
             activation,
             padding: 0,
         };
-        self.strided(Module::Batch, "sample_outputs", octets(params.y), params)
+        self.strided(Module::Batch, "sample_outputs", spaced_octets(params.y), params)
     }
 
     fn fill_noise(&self, op: FillNoise<'_>, _: Precision) -> Result<()> {
         let (noise, distribution) = (self.noise(op.noise), op.distribution as u32);
         let params = NoiseParams { out: op.out.into(), noise, distribution, padding: 0 };
-        self.strided(Module::Batch, "fill_noise", octets(params.out), params)
+        self.strided(Module::Batch, "fill_noise", spaced_octets(params.out), params)
     }
 
     fn dropout(&self, op: Dropout<'_>, precision: Precision) -> Result<()> {
@@ -221,7 +235,7 @@ impl Backend for Cuda {
             Mask::Gaussian { rate } => params.scale = Mask::deviation(rate),
             Mask::Learned { log_alpha } => params.log_alpha = log_alpha.into(),
         }
-        self.strided(Module::Units, "dropout", octets(params.out), params)
+        self.strided(Module::Units, "dropout", spaced_octets(params.out), params)
     }
 
     fn max_pool(&self, op: MaxPool<'_>, _: Precision) -> Result<()> {
@@ -261,6 +275,10 @@ impl Backend for Cuda {
         let (factor, gradient) = op.gradient.unzip();
         let (log_variance, shares) =
             op.noise.map(|noise| (noise.log_variance, noise.shares)).unzip();
+        // A warp takes 256 columns at a time, and many rows fill the GPU by themselves.
+        let [rows, cols] = op.outputs.shape();
+        let block_per_row = op.loss != Loss::CrossEntropy && cols > 256 && rows < 8 * cols;
+        let team = if block_per_row { plan::BLOCK_THREADS as usize } else { 32 };
         let params = ScoreParams {
             outputs: op.outputs.into(),
             targets: op.targets.into(),
@@ -269,13 +287,13 @@ impl Backend for Cuda {
             log_variance: log_variance.into(),
             shares: shares.flatten().into(),
             factor: factor.unwrap_or_default(),
-            padding: 0,
+            block_per_row: block_per_row.into(),
         };
         let name = match op.loss {
             Loss::CrossEntropy => "cross_entropy",
             Loss::SquaredError => "squared_error",
             Loss::Bernoulli => "bernoulli",
         };
-        self.strided(Module::Batch, name, params.outputs.rows as usize * 32, params)
+        self.strided(Module::Batch, name, rows * team, params)
     }
 }

@@ -6,26 +6,45 @@ use cudarc::driver::CudaFunction;
 use cudarc::driver::sys::{CUDA_KERNEL_NODE_PARAMS_v2, CUresult, CUstream};
 use cudarc::driver::{DriverError, sys};
 
+use super::footprint::{Footprint, Touches};
 use super::plan::Launch;
 
 /// The largest argument of any kernel, in bytes.
 const ARGUMENT_BYTES: usize = 768;
 
-/// A kernel's arguments: its op's parameters, and for a product its schedule and tensor maps.
+/// A struct that a kernel takes.
+pub(super) trait Params: bytemuck::Pod + Touches {}
+
+impl<P: bytemuck::Pod + Touches> Params for P {}
+
 #[derive(Clone, PartialEq)]
 #[repr(align(128))]
-pub(super) struct Arguments([[u8; ARGUMENT_BYTES]; 3]);
+pub(super) struct Bytes([[u8; ARGUMENT_BYTES]; 3]);
+
+/// A kernel's arguments: its op's parameters, and for a product its schedule and tensor maps.
+#[derive(Clone)]
+pub(super) struct Arguments {
+    pub bytes: Bytes,
+    pub footprint: Footprint,
+}
 
 impl Arguments {
-    pub(super) fn new<P: bytemuck::Pod>(params: P) -> Self {
-        let mut arguments = Self([[0; ARGUMENT_BYTES]; 3]);
+    pub(super) fn new(params: impl Params) -> Self {
+        let bytes = Bytes([[0; ARGUMENT_BYTES]; 3]);
+        let mut arguments = Self { bytes, footprint: Footprint::default() };
         arguments.set(0, params);
         arguments
     }
 
-    pub(super) fn set<P: bytemuck::Pod>(&mut self, index: usize, value: P) {
+    pub(super) fn set(&mut self, index: usize, params: impl Params) {
+        params.touch(&mut self.footprint);
+        self.set_within_footprint(index, params);
+    }
+
+    /// For an argument that points at nothing beyond the footprint.
+    pub(super) fn set_within_footprint<P: bytemuck::Pod>(&mut self, index: usize, value: P) {
         const { assert!(size_of::<P>() <= ARGUMENT_BYTES) };
-        self.0[index][..size_of::<P>()].copy_from_slice(bytemuck::bytes_of(&value));
+        self.bytes.0[index][..size_of::<P>()].copy_from_slice(bytemuck::bytes_of(&value));
     }
 }
 
@@ -46,7 +65,7 @@ impl Call {
     ) -> Result<(), DriverError> {
         // The driver reads only as many as the kernel takes, and writes none.
         let mut pointers =
-            self.arguments.0.each_ref().map(|bytes| bytes.as_ptr().cast_mut().cast::<c_void>());
+            self.arguments.bytes.0.each_ref().map(|bytes| bytes.as_ptr().cast_mut().cast::<c_void>());
         let node = CUDA_KERNEL_NODE_PARAMS_v2 {
             func: self.function.cu_function(),
             gridDimX: self.launch.blocks,

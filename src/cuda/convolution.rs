@@ -1,11 +1,12 @@
 //! Launching a convolution's products: how each operand becomes a matrix of images.
 
 use super::Cuda;
+use super::cost::Epilogue;
 use super::params::{
     Axis, ConvolutionForwardParams, ConvolutionInputParams, ConvolutionWeightParams, Matrix,
     Patches, Planes,
 };
-use super::products::{Product, Sides, backward_names, forward_name};
+use super::products::{Product, Second, Sides};
 use crate::ops::{BackwardInput, BackwardWeight, Convolution, Forward, Sample, Sampled};
 use crate::{Noise, Precision, Result, View};
 
@@ -84,8 +85,8 @@ impl Geometry {
         all.map(|all| all.block(0..1, 0..self.0.group()[0])).into()
     }
 
-    fn product(self, name: &'static str, size: [u32; 3]) -> Product {
-        Product { name, size, sides: Sides::Images(self.0.groups) }
+    fn product(self, epilogue: Epilogue, second: Second, size: [u32; 3]) -> Product {
+        Product { epilogue, second, size, sides: Sides::Images(self.0.groups) }
     }
 }
 
@@ -96,7 +97,8 @@ impl Cuda {
         op: Forward<'_>,
         precision: Precision,
     ) -> Result<()> {
-        let (of, name) = (Geometry(convolution), forward_name(op.sample.as_ref()));
+        let of = Geometry(convolution);
+        let second = Second::of_forward(op.sample.as_ref());
         let mut p = ConvolutionForwardParams {
             x: of.input_patches(op.x),
             w: of.weights(op.w),
@@ -120,7 +122,8 @@ impl Cuda {
             }
             _ => {}
         }
-        self.product(of.product(name, [p.y.rows, p.y.cols, p.w.cols]), precision, p)
+        let size = [p.y.rows, p.y.cols, p.w.cols];
+        self.product(of.product(Epilogue::Output, second, size), precision, p)
     }
 
     pub(super) fn convolve_back(
@@ -129,7 +132,8 @@ impl Cuda {
         op: BackwardInput<'_>,
         precision: Precision,
     ) -> Result<()> {
-        let (of, [name, _]) = (Geometry(convolution), backward_names(op.sampled));
+        let of = Geometry(convolution);
+        let second = Second::of_backward(op.sampled);
         let mut p = ConvolutionInputParams {
             g: of.output_patches(op.g),
             w: of.weights_by_tap(op.w),
@@ -149,7 +153,8 @@ impl Cuda {
             }
             _ => {}
         }
-        self.product(of.product(name, [p.dx.rows, p.dx.cols, p.w.rows]), precision, p)
+        let size = [p.dx.rows, p.dx.cols, p.w.rows];
+        self.product(of.product(Epilogue::InputGradient, second, size), precision, p)
     }
 
     pub(super) fn correlate(
@@ -158,7 +163,8 @@ impl Cuda {
         op: BackwardWeight<'_>,
         precision: Precision,
     ) -> Result<()> {
-        let (of, [_, name]) = (Geometry(convolution), backward_names(op.sampled));
+        let of = Geometry(convolution);
+        let second = Second::of_backward(op.sampled);
         let mut p = ConvolutionWeightParams {
             g: of.outputs(op.g),
             x: of.input_patches(op.x),
@@ -180,6 +186,7 @@ impl Cuda {
             }
             _ => {}
         }
-        self.product(of.product(name, [p.dw.rows, p.dw.cols, p.g.rows]), precision, p)
+        let size = [p.dw.rows, p.dw.cols, p.g.rows];
+        self.product(of.product(Epilogue::WeightGradient, second, size), precision, p)
     }
 }

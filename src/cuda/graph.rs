@@ -1,4 +1,4 @@
-//! A chain of kernels as a CUDA graph.
+//! A sequence of kernels as a CUDA graph, in which those that share no memory run side by side.
 //!
 //! Every launch is given its calls afresh, so a graph never runs on a stale pointer or a stale draw.
 
@@ -8,12 +8,14 @@ use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUgraph, CUgraphExec, CUgraphNode, CUstream};
 
 use super::call::Call;
+use super::footprint::Waits;
 
 pub(super) struct Graph {
     graph: CUgraph,
     executable: CUgraphExec,
     /// Each node, and the call that the executable graph holds for it.
     nodes: Vec<(CUgraphNode, Call)>,
+    order: Vec<Waits>,
 }
 
 // SAFETY: a graph may be used from any thread, one at a time, and every use takes `&mut self`.
@@ -21,17 +23,18 @@ unsafe impl Send for Graph {}
 
 impl Graph {
     /// The context must be current.
-    pub(super) fn new(calls: &[Call]) -> Result<Self, DriverError> {
-        let mut this = Self { graph: null_mut(), executable: null_mut(), nodes: Vec::new() };
+    pub(super) fn new(calls: &[Call], order: &[Waits]) -> Result<Self, DriverError> {
+        let (graph, executable) = (null_mut(), null_mut());
+        let mut this = Self { graph, executable, nodes: Vec::new(), order: order.into() };
         // SAFETY: the pointer is valid for one write.
         unsafe { sys::cuGraphCreate(&mut this.graph, 0) }.result()?;
-        for call in calls {
-            let (mut node, previous) =
-                (null_mut(), this.nodes.last().map(|(node, _)| std::ptr::from_ref(node)));
-            let (after, count) = previous.map_or((std::ptr::null(), 0), |node| (node, 1));
-            // SAFETY: `after` holds `count` nodes of this graph.
+        for (place, (call, waits)) in calls.iter().zip(order).enumerate() {
+            let earlier = Vec::from_iter(waits.places(place).map(|place| this.nodes[place].0));
+            let after = if earlier.is_empty() { std::ptr::null() } else { earlier.as_ptr() };
+            let mut node = null_mut();
+            // SAFETY: `after` holds that many nodes of this graph.
             call.as_node(|params| unsafe {
-                sys::cuGraphAddKernelNode_v2(&mut node, this.graph, after, count, params)
+                sys::cuGraphAddKernelNode_v2(&mut node, this.graph, after, earlier.len(), params)
             })?;
             this.nodes.push((node, call.clone()));
         }
@@ -42,9 +45,9 @@ impl Graph {
     }
 
     /// Whether it has these calls' kernels, in this order.
-    pub(super) fn fits(&self, calls: &[Call]) -> bool {
+    pub(super) fn fits(&self, calls: &[Call], order: &[Waits]) -> bool {
         let kernel = |call: &Call| call.function.cu_function();
-        self.nodes.iter().map(|(_, call)| kernel(call)).eq(calls.iter().map(kernel))
+        self.order == order && self.nodes.iter().map(|(_, call)| kernel(call)).eq(calls.iter().map(kernel))
     }
 
     /// # Safety
@@ -55,7 +58,7 @@ impl Graph {
         stream: CUstream,
     ) -> Result<(), DriverError> {
         for ((node, held), call) in self.nodes.iter_mut().zip(calls) {
-            if held.launch != call.launch || held.arguments != call.arguments {
+            if held.launch != call.launch || held.arguments.bytes != call.arguments.bytes {
                 // SAFETY: the node is this graph's. Launches that are already queued keep theirs.
                 call.as_node(|params| unsafe {
                     sys::cuGraphExecKernelNodeSetParams_v2(self.executable, *node, params)

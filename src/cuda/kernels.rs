@@ -7,10 +7,11 @@ use cudarc::driver::sys::{CUcontext, CUdevice_attribute, CUstream};
 use cudarc::driver::{CudaContext, result};
 
 use super::driver::{self, OLDEST_DRIVER, failed, gpu_count};
+use super::mainloop::{WORKSPACE_BYTES, WORKSPACE_COUNTERS};
 use super::modules::{Module, Modules};
-use super::plan::{self, Planner};
+use super::plan::Planner;
 use super::queue::Queue;
-use super::{Cuda, CudaOptions, Workspace};
+use super::{Cuda, CudaOptions, LiveStep, Workspace};
 use crate::error::require;
 use crate::{Error, Precision, Result, Version};
 
@@ -89,21 +90,25 @@ impl CudaKernels {
         unsafe { context.disable_event_tracking() };
         let multiprocessors = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
         let multiprocessors = context.attribute(multiprocessors).map_err(&query)? as usize;
+        let shared_bytes =
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR;
+        let shared_bytes = context.attribute(shared_bytes).map_err(&query)? as usize;
         Ok(Self {
             modules: Arc::new(Modules::new(context)),
-            planner: Planner { multiprocessors, path, splits: options.splits.map(usize::from) },
+            planner: Planner { multiprocessors,
+                shared_bytes, path, splits: options.splits.map(usize::from) },
             description: format!("{name}, compute {capability}, driver for CUDA {driver}").into(),
         })
     }
 
     /// The size of [`BorrowedStream::workspace`], for products of any shape.
     pub fn workspace_bytes(&self) -> usize {
-        self.counter_bytes() + self.planner.multiprocessors * plan::WORKSPACE_BYTES
+        self.counter_bytes() + self.planner.multiprocessors * WORKSPACE_BYTES
     }
 
     /// The workspace starts with these.
     pub(super) fn counter_bytes(&self) -> usize {
-        self.planner.multiprocessors * plan::WORKSPACE_COUNTERS * size_of::<u32>()
+        self.planner.multiprocessors * WORKSPACE_COUNTERS * size_of::<u32>()
     }
 
     /// Has the driver compile all of a precision's kernels now, not each in the first op that needs
@@ -121,7 +126,7 @@ impl CudaKernels {
 
     /// # Safety
     /// As for [`Device::on_stream`](crate::Device::on_stream).
-    pub(crate) unsafe fn on_stream(&self, borrowed: BorrowedStream) -> Cuda {
+    pub(crate) unsafe fn on_stream(&self, borrowed: BorrowedStream, live: Option<LiveStep>) -> Cuda {
         // SAFETY: the caller's promise.
         let stream =
             unsafe { self.modules.context.wrap_borrowed_stream(borrowed.stream as CUstream) };
@@ -134,6 +139,7 @@ impl CudaKernels {
             kernels,
             workspace: Workspace::Borrowed(borrowed.workspace.map_or(0, u64::from)),
             salt: borrowed.salt.map_or(0, u64::from),
+            live,
             graphs: false,
         }
     }

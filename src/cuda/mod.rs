@@ -3,9 +3,13 @@
 mod backend;
 mod call;
 mod convolution;
+mod cost;
 mod driver;
+mod families;
+mod footprint;
 mod graph;
 mod kernels;
+mod mainloop;
 mod memory;
 mod modules;
 mod params;
@@ -15,6 +19,7 @@ mod products;
 mod ptx;
 mod queue;
 mod sparse;
+mod step;
 mod tensor_map;
 
 use std::num::NonZero;
@@ -27,11 +32,12 @@ pub(crate) use driver::gpu_count;
 pub use kernels::{BorrowedStream, CudaKernels};
 pub use path::GpuPath;
 pub use ptx::{kernel_hash, kernel_ptx};
+pub use step::LiveStep;
 
 use crate::ops::Backend;
 use crate::tensor::Buffer;
 use crate::{Noise, Result};
-use call::{Arguments, Call};
+use call::{Arguments, Call, Params};
 use driver::failed;
 use memory::DeviceBuffer;
 use modules::{Kernel, Module};
@@ -44,8 +50,8 @@ pub struct CudaOptions {
     /// Which kernels may run the products. By default `SPARSE_VD_GPU_PATH` says. Hopper's run only
     /// when asked for, because they have not yet passed the conformance suite on a real GPU.
     pub path: GpuPath,
-    /// Cuts each product's depth into this many parts, or as near as fits, whatever the planner
-    /// would choose.
+    /// Cuts the depth of the tiles that do not fill the GPU into this many parts, or as near as
+    /// fits, whatever the planner would choose.
     pub splits: Option<NonZero<usize>>,
     /// Whether [`Device::graph`](crate::Device::graph) makes CUDA graphs, as it does by default.
     pub graphs: bool,
@@ -70,6 +76,7 @@ pub(crate) struct Cuda {
     workspace: Workspace,
     /// The address of the noise's salt, or 0.
     salt: u64,
+    live: Option<LiveStep>,
     graphs: bool,
 }
 
@@ -79,7 +86,7 @@ impl Cuda {
         let queue =
             Queue::new(kernels.modules.context.new_stream().map_err(failed("create a stream"))?);
         let workspace = Workspace::Own(DeviceBuffer::allocate(&queue, kernels.workspace_bytes())?);
-        Ok(Self { queue, kernels, workspace, salt: 0, graphs: options.graphs })
+        Ok(Self { queue, kernels, workspace, salt: 0, live: None, graphs: options.graphs })
     }
 
     /// The addresses of split-K's parts, and of its counters, which are zero for the next kernel.
@@ -130,7 +137,7 @@ impl Cuda {
         module: Module,
         name: &'static str,
         threads: usize,
-        params: impl bytemuck::Pod,
+        params: impl Params,
     ) -> Result<()> {
         self.launch(
             Kernel { module, name, mainloop: None },

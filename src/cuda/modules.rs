@@ -9,7 +9,7 @@ use cudarc::driver::sys::{CUfunction_attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaFunction, DriverError};
 
 use super::driver::{self, OLDEST_DRIVER, failed};
-use super::plan::{HOPPER_REGISTERS, Mainloop};
+use super::mainloop::{HOPPER_REGISTERS, Mainloop};
 use super::ptx::{Embedded, KERNELS};
 use crate::error::require;
 use crate::{Error, Precision, Result, stopwatch};

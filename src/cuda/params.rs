@@ -2,10 +2,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::footprint::{Footprint, Touches};
 use crate::{View, ViewMut, ops};
 
 /// Declares the structs, and for the test, C++ assertions of their layout.
-macro_rules! params {
+macro_rules! twins {
     ($(struct $name:ident { $($field:ident: $type:ty),+ $(,)? })+) => {
         $(#[repr(C)]
         #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -27,8 +28,24 @@ macro_rules! params {
     };
 }
 
+/// The same, where all but the first touch whatever their fields do.
+macro_rules! params {
+    (struct Matrix $matrix:tt $(struct $name:ident { $($field:ident: $type:ty),+ $(,)? })+) => {
+        twins!(struct Matrix $matrix $(struct $name { $($field: $type),+ })+);
+
+        $(impl Touches for $name {
+            fn touch(&self, footprint: &mut Footprint) {
+                $(self.$field.touch(footprint);)+
+            }
+        })+
+    };
+}
+
 params! {
-    struct Matrix { data: u64, pitch: u64, rows: u32, cols: u32, dtype: u32, aligned: u32 }
+    struct Matrix {
+        data: u64, pitch: u64, rows: u32, cols: u32, dtype: u32, aligned: u16, written: u8,
+        element_bytes: u8,
+    }
     struct Divisor { value: u32, multiplier: u32, shift: u32 }
     struct Planes {
         data: u64, pitch: u64, group_pitch: u64, rows: u32, cols: u32, dtype: u32,
@@ -41,16 +58,22 @@ params! {
     }
     struct Noise { salt: u64, key: [u32; 2], draw: u32, row_offset: u32 }
     struct Coefficients { decay1: f32, gain1: f32, decay2: f32, gain2: f32, rate: f32, epsilon: f32 }
+    struct LiveStep {
+        steps: u64, rate: u64, kl_weight: u64,
+        count: f32, log_beta1: f32, log_beta2: f32, padding: u32,
+    }
+    struct Step { coefficients: Coefficients, live: LiveStep }
     struct Parameter { value: Matrix, first_moment: Matrix, second_moment: Matrix }
     struct PosteriorStep {
         theta: Parameter, log_sigma2: Parameter, w: Matrix, s: Matrix,
-        step: Coefficients, cutoff: f32, kl_weight: f32,
+        step: Step, cutoff: f32, kl_weight: f32,
     }
     struct Schedule {
         parts: u64, arrivals: u64,
-        tile_rows: u32, tile_cols: u32, splits: u32, steps: u32, steps_per_split: u32, padding: u32,
+        tile_rows: u32, tile_cols: u32, pieces: u32, whole_tiles: u32,
+        splits: u32, steps: u32, steps_per_split: u32, mapped_outputs: u32,
     }
-    struct TensorMaps { left: [[u64; 16]; 2], right: [[u64; 16]; 2] }
+    struct TensorMaps { left: [[u64; 16]; 2], right: [[u64; 16]; 2], outputs: [[u64; 16]; 2] }
     struct ForwardParams {
         x: Matrix, w: Matrix, s: Matrix, input_signs: Matrix, bias: Matrix, y: Matrix, r: Matrix,
         noise: Noise, activation: u32, group: u32,
@@ -78,11 +101,12 @@ params! {
     }
     struct PosteriorParams {
         theta: Matrix, spread: Matrix, first: Matrix, second: Matrix,
-        variance: u32, prior: u32, prior_scale: f32, cutoff: f32, factor: f32, accumulate: u32,
+        live_factor: u64, prior_precision: f32, log_prior_scale: f32, cutoff: f32, factor: f32,
+        accumulate: u32, padding: u32,
     }
     struct KlParams { posterior: PosteriorParams, parts: Matrix, totals: Matrix }
     struct UpdateParams {
-        parameter: Parameter, gradient: Matrix, step: Coefficients, weight_decay: f32, ceiling: f32,
+        parameter: Parameter, gradient: Matrix, step: Step, weight_decay: f32, ceiling: f32,
     }
     struct UpdatePosteriorParams { d_theta: Matrix, d_log_sigma2: Matrix, update: PosteriorStep }
     struct NoiseParams { out: Matrix, noise: Noise, distribution: u32, padding: u32 }
@@ -91,7 +115,7 @@ params! {
     struct GatherParams { source: Matrix, indices: Matrix, offset: Matrix, scale: Matrix, out: Matrix }
     struct ScoreParams {
         outputs: Matrix, targets: Matrix, scores: Matrix, gradient: Matrix,
-        log_variance: Matrix, shares: Matrix, factor: f32, padding: u32,
+        log_variance: Matrix, shares: Matrix, factor: f32, block_per_row: u32,
     }
     struct DropoutParams {
         values: Matrix, out: Matrix, x: Matrix, log_alpha: Matrix, shares: Matrix, noise: Noise,
@@ -115,10 +139,21 @@ params! {
     struct SumParams { values: Matrix, factors: Matrix, out: Matrix }
 }
 
+impl Touches for Matrix {
+    fn touch(&self, footprint: &mut Footprint) {
+        if self.rows > 0 && self.cols > 0 {
+            let last_row = self.data + u64::from(self.rows - 1) * self.pitch;
+            let end = last_row + u64::from(self.cols) * u64::from(self.element_bytes);
+            footprint.add(self.data..end, self.written != 0);
+        }
+    }
+}
+
 impl From<View<'_>> for Matrix {
     fn from(view: View<'_>) -> Self {
         let layout = view.layout();
         let pitch = (layout.pitch * layout.dtype.size()) as u64;
+        let is_empty = layout.rows == 0 || layout.cols == 0;
         Self {
             data: layout.address,
             pitch,
@@ -126,14 +161,16 @@ impl From<View<'_>> for Matrix {
             rows: layout.rows as u32,
             cols: layout.cols as u32,
             dtype: layout.dtype as u32,
-            aligned: (layout.address | pitch).is_multiple_of(16).into(),
+            aligned: ((layout.address | pitch).is_multiple_of(16) && !is_empty).into(),
+            written: 0,
+            element_bytes: layout.dtype.size() as u8,
         }
     }
 }
 
 impl From<ViewMut<'_>> for Matrix {
     fn from(view: ViewMut<'_>) -> Self {
-        view.view().into()
+        Self { written: 1, ..view.view().into() }
     }
 }
 
@@ -185,34 +222,12 @@ impl Axis {
     }
 }
 
-impl From<ops::Step> for Coefficients {
-    fn from(step: ops::Step) -> Self {
-        let ops::Coefficients { decay1, gain1, decay2, gain2, rate, epsilon } = step.coefficients();
-        Self { decay1, gain1, decay2, gain2, rate, epsilon }
-    }
-}
-
 impl From<ops::Parameter<'_>> for Parameter {
     fn from(parameter: ops::Parameter<'_>) -> Self {
         Self {
             value: parameter.value.into(),
             first_moment: parameter.first_moment.into(),
             second_moment: parameter.second_moment.into(),
-        }
-    }
-}
-
-impl From<ops::PosteriorStep<'_>> for PosteriorStep {
-    fn from(update: ops::PosteriorStep<'_>) -> Self {
-        let (w, s) = update.operands.map(|operands| (operands.w, operands.s)).unzip();
-        Self {
-            theta: update.theta.into(),
-            log_sigma2: update.log_sigma2.into(),
-            w: w.into(),
-            s: s.into(),
-            step: update.step.into(),
-            cutoff: ops::Threshold::cutoff(update.mask),
-            kl_weight: update.kl_weight,
         }
     }
 }
@@ -224,8 +239,7 @@ impl PosteriorParams {
         [first, second]: [Matrix; 2],
     ) -> Self {
         let (theta, spread) = (posterior.theta.into(), posterior.spread.into());
-        let (variance, cutoff) = (posterior.variance as u32, ops::Threshold::cutoff(mask));
-        Self { theta, spread, first, second, variance, cutoff, ..Self::default() }
+        Self { theta, spread, first, second, cutoff: ops::Threshold::cutoff(mask), ..Self::default() }
     }
 
     pub(super) fn of_divergence(
@@ -233,17 +247,13 @@ impl PosteriorParams {
         mask: Option<ops::Threshold>,
         gradients: [Matrix; 2],
     ) -> Self {
-        let (prior, prior_scale) = prior_code(of.prior);
-        Self { prior, prior_scale, factor: of.factor, ..Self::new(of.posterior, mask, gradients) }
-    }
-}
-
-fn prior_code(prior: ops::Prior) -> (u32, f32) {
-    match prior {
-        ops::Prior::LogUniform => (0, 0.0),
-        ops::Prior::Cubic => (1, 0.0),
-        ops::Prior::Bound => (2, 0.0),
-        ops::Prior::Gaussian { scale } => (3, scale),
+        let scale = if let ops::Prior::Gaussian { scale } = of.prior { scale } else { 1.0 };
+        Self {
+            prior_precision: scale.powi(-2),
+            log_prior_scale: scale.ln(),
+            factor: of.factor,
+            ..Self::new(of.posterior, mask, gradients)
+        }
     }
 }
 
@@ -251,8 +261,9 @@ fn prior_code(prior: ops::Prior) -> (u32, f32) {
 mod tests {
     use std::process::Command;
 
-    use super::super::plan::{BLOCK_THREADS, Mainloop, RING_TILES};
-    use crate::ops::{Distribution, Variance};
+    use super::super::mainloop::{HOPPER_REGISTERS, HOPPER_TILES, Mainloop};
+    use super::super::plan::BLOCK_THREADS;
+    use crate::ops::Distribution;
     use crate::{Activation, DType};
 
     #[test]
@@ -277,18 +288,23 @@ mod tests {
         checks.extend(dtypes.map(|dtype| format!("k{dtype:?} == {}", dtype as u32)));
         let activations = [Activation::Identity, Activation::Relu, Activation::Tanh];
         checks.extend(activations.map(|kind| format!("k{kind:?} == {}", kind as u32)));
-        checks.push(format!("kBlockThreads == {BLOCK_THREADS} && kRingTiles == {RING_TILES}"));
+        checks.push(format!("kBlockThreads == {BLOCK_THREADS}"));
         let distributions = [Distribution::Normal, Distribution::Sign];
         checks.extend(distributions.map(|kind| format!("k{kind:?} == {}", kind as u32)));
-        let variances = [Variance::Free, Variance::Softplus, Variance::Tied];
-        checks.extend(variances.map(|kind| format!("k{kind:?} == {}", kind as u32)));
+        checks.push(format!("kHopperTiles == {HOPPER_TILES}"));
+        checks.push(format!("kHopperRegisters == {HOPPER_REGISTERS}"));
+        for mainloop in [Mainloop::Tiny, Mainloop::Small, Mainloop::Large] {
+            let extent = mainloop.extent();
+            checks.push(format!("kPortableRingBytes<{extent}> == {}", mainloop.shared_bytes()));
+            checks.push(format!("kPortableBlocks<{extent}> == {}", mainloop.blocks_by_registers()));
+        }
         checks.push(format!("kPortableDepthBytes == {}", Mainloop::Small.depth_bytes()));
         checks.push(format!("kHopperDepthBytes == {}", Mainloop::Hopper.depth_bytes()));
 
         let folder = tempfile::tempdir().unwrap();
         let source = folder.path().join("layout.cu");
         let body = checks.join(");\nstatic_assert(");
-        std::fs::write(&source, format!("#include \"product.cuh\"\nstatic_assert({body});"))
+        std::fs::write(&source, format!("#include \"occupancy.cuh\"\n#include \"tile.cuh\"\nstatic_assert({body});"))
             .unwrap();
         let output = Command::new(option_env!("SPARSE_VD_NVCC").unwrap_or("nvcc"))
             .args(["--ptx", "-arch=compute_80", "-std=c++17", "-Ikernels", "-o"])

@@ -21,6 +21,8 @@ pub enum GpuPath {
     Portable,
     /// The best kernel for each shape, Hopper's included (compute 9.0)
     Any,
+    /// Always mma.sync, with 32x32 tiles
+    Tiny,
     /// Always mma.sync, with 64x64 tiles
     Small,
     /// Always mma.sync, with 128x128 tiles
@@ -30,7 +32,7 @@ pub enum GpuPath {
 }
 
 impl GpuPath {
-    const NAMED: [Self; 5] = [Self::Portable, Self::Any, Self::Small, Self::Large, Self::Hopper];
+    pub(super) const NAMED: [Self; 6] = [Self::Portable, Self::Any, Self::Tiny, Self::Small, Self::Large, Self::Hopper];
 
     /// The path itself, or for `Environment` the one that it stands for now.
     pub fn resolve(self) -> Result<Self> {

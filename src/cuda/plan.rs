@@ -1,60 +1,18 @@
 //! From a shape and a GPU to a launch. Nothing here touches the driver.
 
 use super::GpuPath;
+use super::cost::{Cost, Pieces, Recipe};
+use super::mainloop::Mainloop;
 use crate::{Error, Precision, Result};
 
 /// The threads of a block in every kernel but the products.
 pub(super) const BLOCK_THREADS: u32 = 256;
-/// The operand tiles that a product's pipeline holds.
-pub(super) const RING_TILES: usize = 12;
-/// Split-K's workspace, per multiprocessor: the parts of one large tile, or of four small ones.
-pub(super) const WORKSPACE_BYTES: usize = 8 * 36 * 512;
-/// Split-K's counters, per multiprocessor: one for each warp of those tiles.
-pub(super) const WORKSPACE_COUNTERS: usize = 16;
-
-/// The registers that a thread of a Hopper kernel starts with.
-pub(super) const HOPPER_REGISTERS: i32 = 168;
 
 /// Enough blocks to fill any GPU many times over. Beyond it, threads loop.
 const MAX_STRIDED_BLOCKS: usize = 1 << 16;
-/// One warp adds all parts of a split, so more would only lengthen that.
+/// The splits that are tried. One warp adds all parts, so more would only lengthen that.
+const SPLITS: [usize; 14] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, MAX_SPLITS];
 const MAX_SPLITS: usize = 128;
-
-/// A mainloop and its tile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Mainloop {
-    Small,
-    Large,
-    Hopper,
-}
-
-impl Mainloop {
-    fn extent(self) -> usize {
-        if self == Self::Small { 64 } else { 128 }
-    }
-
-    /// The depth of a stage.
-    pub(super) fn depth_bytes(self) -> usize {
-        if self == Self::Hopper { 128 } else { 64 }
-    }
-
-    pub(super) fn shared_bytes(self) -> u32 {
-        // Hopper's kernels align their ring to 1024 bytes, and keep their barriers after it.
-        let extra = if self == Self::Hopper { 1024 + 256 } else { 0 };
-        (RING_TILES * self.depth_bytes() * self.extent() + extra) as u32
-    }
-
-    /// A block's cycles for one stage, for its epilogue, and for each part of a split. They are
-    /// estimates from an H100's tensor-core and L2 rates, not measurements.
-    fn cycles(self, precision: Precision) -> [usize; 3] {
-        match self {
-            Self::Small if precision == Precision::F32 => [800, 2000, 500],
-            Self::Small => [300, 2000, 500],
-            Self::Large => [850, 6000, 2000],
-            Self::Hopper => [1100, 7000, 2000],
-        }
-    }
-}
 
 /// A one-dimensional launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,10 +27,10 @@ pub(super) struct Launch {
 pub(super) struct Problem {
     /// The output's rows and columns, and the depth.
     pub size: [usize; 3],
-    pub precision: Precision,
+    pub recipe: Recipe,
     /// Whether TMA can read every operand.
     pub mappable: bool,
-    /// For a convolution, the number of such products. It has small tiles only.
+    /// For a convolution, the number of such products. It has 64x64 tiles only.
     pub groups: Option<usize>,
 }
 
@@ -80,19 +38,25 @@ pub(super) struct Problem {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Planner {
     pub multiprocessors: usize,
+    /// The shared memory of each.
+    pub shared_bytes: usize,
     pub path: GpuPath,
     pub splits: Option<usize>,
 }
 
+/// Whole tiles fill the GPU some number of times. The rest would leave much of it idle, so each of
+/// those may be split along its depth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Plan {
     pub mainloop: Mainloop,
-    /// The output's tiles, down and across.
-    pub tiles: [usize; 2],
-    pub groups: usize,
-    /// The stages in the whole depth.
+    /// A group's output tiles, down and across.
+    pub tile_rows: usize,
+    pub tile_cols: usize,
+    /// The steps in the whole depth.
     pub steps: usize,
-    /// The parts that the depth is cut into.
+    pub whole_tiles: usize,
+    pub split_tiles: usize,
+    /// The parts of each split tile.
     pub splits: usize,
 }
 
@@ -101,61 +65,98 @@ impl Plan {
         self.steps.div_ceil(self.splits)
     }
 
-    fn pieces(&self) -> usize {
-        (self.tiles[0] * self.tiles[1] * self.splits).saturating_mul(self.groups)
+    pub(super) fn pieces(&self) -> usize {
+        self.whole_tiles + self.split_tiles * self.splits
+    }
+
+    /// With its last tiles in this many parts, or fewer if some would be empty.
+    fn split(self, tiles: usize, parts: usize) -> Self {
+        if tiles == 0 || parts == 1 {
+            return self;
+        }
+        let splits = self.steps.div_ceil(self.steps.div_ceil(parts));
+        Self { whole_tiles: self.whole_tiles - tiles, split_tiles: tiles, splits, ..self }
+    }
+
+    fn cycles(&self, cost: &Cost) -> f64 {
+        let whole = Pieces { count: self.whole_tiles, steps: self.steps, splits: 1 };
+        let count = self.split_tiles * self.splits;
+        let split = Pieces { count, steps: self.steps_per_split(), splits: self.splits };
+        cost.cycles(whole) + cost.cycles(split)
     }
 }
 
 impl Planner {
     /// The plan that should finish first. It depends on nothing else, so results repeat.
     pub(super) fn product(&self, problem: Problem) -> Result<(Plan, Launch)> {
-        let Problem { size: [rows, cols, depth], precision, mappable, groups } = problem;
-        let can = |mainloop| match mainloop {
-            Mainloop::Small => true,
+        let estimates = self.mainloops(problem).flat_map(|mainloop| {
+            let cost = Cost {
+                recipe: problem.recipe,
+                mainloop,
+                multiprocessors: self.multiprocessors,
+                resident_blocks: mainloop.resident_blocks(self.shared_bytes),
+            };
+            self.plans(problem, mainloop).map(move |plan| (plan, plan.cycles(&cost)))
+        });
+        let launchable = estimates.filter(|(plan, _)| i32::try_from(plan.pieces()).is_ok());
+        let Some((plan, _)) = launchable.min_by(|(_, a), (_, b)| a.total_cmp(b)) else {
+            let [rows, cols, _] = problem.size;
+            let message = format!("a {rows}x{cols} product is past the GPU's launch limit");
+            return Err(Error::Invalid(message));
+        };
+        let blocks = match plan.mainloop {
+            Mainloop::Hopper => plan.pieces().min(self.multiprocessors),
+            _ => plan.pieces(),
+        };
+        let threads = plan.mainloop.threads() as u32;
+        let shared_bytes = plan.mainloop.shared_bytes() as u32;
+        Ok((plan, Launch { blocks: blocks as u32, threads, shared_bytes }))
+    }
+
+    fn mainloops(&self, problem: Problem) -> impl Iterator<Item = Mainloop> {
+        let precision = problem.recipe.precision;
+        let can = move |mainloop| match mainloop {
+            Mainloop::Tiny | Mainloop::Small => true,
             Mainloop::Large => precision != Precision::F32,
-            Mainloop::Hopper => precision == Precision::Bf16 && mappable,
+            Mainloop::Hopper => precision == Precision::Bf16 && problem.mappable,
         };
         let allowed: &[_] = match self.path {
-            _ if groups.is_some() => &[Mainloop::Small],
+            _ if problem.groups.is_some() => &[Mainloop::Small],
+            GpuPath::Tiny => &[Mainloop::Tiny],
             GpuPath::Small => &[Mainloop::Small],
             GpuPath::Large if can(Mainloop::Large) => &[Mainloop::Large],
             GpuPath::Hopper if can(Mainloop::Hopper) => &[Mainloop::Hopper],
-            GpuPath::Any => &[Mainloop::Small, Mainloop::Large, Mainloop::Hopper],
-            _ => &[Mainloop::Small, Mainloop::Large],
+            GpuPath::Any => &[Mainloop::Tiny, Mainloop::Small, Mainloop::Large, Mainloop::Hopper],
+            _ => &[Mainloop::Tiny, Mainloop::Small, Mainloop::Large],
         };
-        let groups = groups.unwrap_or(1);
-        let plans = allowed.iter().filter(|&&mainloop| can(mainloop)).flat_map(|&mainloop| {
-            // An output with no columns still gets one column of tiles, for the bias gradient.
-            let tiles = [rows.div_ceil(mainloop.extent()), cols.div_ceil(mainloop.extent()).max(1)];
-            let steps = (depth * precision.dtype().size()).div_ceil(mainloop.depth_bytes());
-            let room = self.multiprocessors * (128 / mainloop.extent()).pow(2)
-                / (tiles[0] * tiles[1]).max(1)
-                / groups;
-            let most = room.min(steps).clamp(1, MAX_SPLITS);
-            let splits = self.splits.map_or(1..=most, |forced| forced.min(most)..=forced.min(most));
-            splits.map(move |splits| Plan { mainloop, tiles, groups, steps, splits })
-        });
-        let best = plans
-            .filter(|plan| i32::try_from(plan.pieces()).is_ok())
-            .min_by_key(|plan| self.cycles(plan, precision));
-        let plan = best.ok_or_else(|| {
-            Error::Invalid(format!("a {rows}x{cols} product is past the GPU's launch limit"))
-        })?;
-        let (blocks, threads) = match plan.mainloop {
-            Mainloop::Hopper => (plan.pieces().min(self.multiprocessors), 384),
-            portable => (plan.pieces(), 2 * portable.extent() as u32),
-        };
-        Ok((
-            plan,
-            Launch { blocks: blocks as u32, threads, shared_bytes: plan.mainloop.shared_bytes() },
-        ))
+        allowed.iter().copied().filter(move |&mainloop| can(mainloop))
     }
 
-    fn cycles(&self, plan: &Plan, precision: Precision) -> usize {
-        let [stage, epilogue, part] = plan.mainloop.cycles(precision);
-        let combining = if plan.splits > 1 { part * (plan.splits + 2) } else { 0 };
-        let waves = plan.pieces().div_ceil(self.multiprocessors);
-        waves.saturating_mul(plan.steps_per_split() * stage + epilogue).saturating_add(combining)
+    fn plans(&self, problem: Problem, mainloop: Mainloop) -> impl Iterator<Item = Plan> {
+        let [rows, cols, depth] = problem.size;
+        let tile_rows = rows.div_ceil(mainloop.extent());
+        // An output with no columns still gets one column of tiles, for the bias gradient.
+        let tile_cols = cols.div_ceil(mainloop.extent()).max(1);
+        let tiles = (tile_rows * tile_cols).saturating_mul(problem.groups.unwrap_or(1));
+        let depth_bytes = depth * problem.recipe.precision.dtype().size();
+        let steps = depth_bytes.div_ceil(mainloop.depth_bytes());
+        let unsplit = Plan {
+            mainloop,
+            tile_rows,
+            tile_cols,
+            steps,
+            whole_tiles: tiles,
+            split_tiles: 0,
+            splits: 1,
+        };
+
+        // The workspace has room for the parts of all blocks that run at once.
+        let room = self.multiprocessors * mainloop.resident_blocks(self.shared_bytes);
+        let left_over = tiles % self.multiprocessors;
+        let most = (room / left_over.max(1)).min(steps).clamp(1, MAX_SPLITS);
+        let forced = self.splits.map(|splits| splits.min(most));
+        let tried = SPLITS.into_iter().filter(move |&splits| splits < most && forced.is_none());
+        tried.chain([forced.unwrap_or(most)]).map(move |splits| unsplit.split(left_over, splits))
     }
 }
 
@@ -170,35 +171,92 @@ mod tests {
     use rand::rngs::Xoshiro256PlusPlus;
     use rand::{RngExt, SeedableRng};
 
+    use super::super::cost::Epilogue;
+    use super::super::mainloop::{WORKSPACE_BYTES, WORKSPACE_COUNTERS};
     use super::*;
 
-    const PATHS: [GpuPath; 5] =
-        [GpuPath::Portable, GpuPath::Any, GpuPath::Small, GpuPath::Large, GpuPath::Hopper];
+    const H100: Planner = Planner {
+        multiprocessors: 132,
+        shared_bytes: 228 * 1024,
+        path: GpuPath::Portable,
+        splits: None,
+    };
+    const A100: Planner = Planner { multiprocessors: 108, shared_bytes: 164 * 1024, ..H100 };
 
-    fn plan(path: GpuPath, size: [usize; 3]) -> Plan {
-        let planner = Planner { multiprocessors: 132, path, splits: None };
-        planner
-            .product(Problem { size, precision: Precision::Bf16, mappable: true, groups: None })
-            .unwrap()
-            .0
+    fn problem(epilogue: Epilogue, precision: Precision, size: [usize; 3]) -> Problem {
+        let operands = if epilogue == Epilogue::InputGradient { 4 } else { 3 };
+        let recipe = Recipe { epilogue, precision, products: 2, operands };
+        Problem { size, recipe, mappable: true, groups: None }
+    }
+
+    fn forward(path: GpuPath, size: [usize; 3]) -> Plan {
+        Planner { path, ..H100 }.product(problem(Epilogue::Output, Precision::Bf16, size)).unwrap().0
     }
 
     #[test]
     fn large_products_get_large_tiles_and_hopper_only_when_allowed() {
-        let mainloops = PATHS.map(|path| plan(path, [4096; 3]).mainloop);
-        let [small, large, hopper] = [Mainloop::Small, Mainloop::Large, Mainloop::Hopper];
-        assert_eq!(mainloops, [large, hopper, small, large, hopper]);
-        assert!(PATHS.iter().all(|&path| plan(path, [4096; 3]).splits == 1));
+        use Mainloop::{Hopper, Large, Small, Tiny};
+        let mainloops = GpuPath::NAMED.map(|path| forward(path, [4096; 3]).mainloop);
+        assert_eq!(mainloops, [Large, Hopper, Tiny, Small, Large, Hopper]);
     }
 
     #[test]
     fn small_and_skinny_products_are_split_to_fill_the_gpu() {
-        let lenet = plan(GpuPath::Any, [100, 300, 784]);
-        assert!(lenet.mainloop == Mainloop::Small && lenet.splits >= 3, "{lenet:?}");
+        let lenet = forward(GpuPath::Any, [100, 300, 784]);
+        assert!(lenet.mainloop == Mainloop::Tiny && lenet.pieces() >= 40, "{lenet:?}");
         for size in [[8, 1024, 8192], [256, 4096, 4096], [20, 7, 2_000_000]] {
-            assert!(plan(GpuPath::Any, size).pieces() >= 100, "{size:?}");
+            assert!(forward(GpuPath::Any, size).pieces() >= 100, "{size:?}");
         }
-        assert_eq!(plan(GpuPath::Any, [100, 10, 100]).splits, 1);
+        assert_eq!(forward(GpuPath::Any, [100, 10, 100]).splits, 1);
+    }
+
+    #[test]
+    fn lenets_first_update_alone_has_a_block_for_every_multiprocessor_and_all_run_at_once() {
+        for precision in Precision::ALL {
+            let (plan, launch) =
+                H100.product(problem(Epilogue::Update, precision, [300, 784, 100])).unwrap();
+            let room = 132 * plan.mainloop.resident_blocks(H100.shared_bytes);
+            assert!((132..=room).contains(&(launch.blocks as usize)), "{precision} {plan:?}");
+            assert_eq!(plan.splits, 1);
+        }
+    }
+
+    #[test]
+    fn no_product_of_the_peer_suite_wastes_a_fifth_of_its_time_in_its_last_wave() {
+        let layers = [
+            [784, 300, 100],
+            [1024, 1024, 8],
+            [1024, 1024, 256],
+            [4096, 4096, 256],
+            [4096, 4096, 4096],
+            [768, 3072, 8192],
+        ];
+        let planners = [H100, Planner { path: GpuPath::Any, ..H100 }, A100];
+        let mut wasteful = Vec::new();
+        for [inputs, outputs, batch] in layers {
+            let products = [
+                (Epilogue::Output, [batch, outputs, inputs]),
+                (Epilogue::InputGradient, [batch, inputs, outputs]),
+                (Epilogue::WeightGradient, [outputs, inputs, batch]),
+                (Epilogue::Update, [outputs, inputs, batch]),
+            ];
+            for ((epilogue, size), precision) in
+                products.into_iter().flat_map(|product| Precision::ALL.map(|own| (product, own)))
+            {
+                for planner in planners {
+                    let plan = planner.product(problem(epilogue, precision, size)).unwrap().0;
+                    let count = planner.multiprocessors;
+                    let wave = count * plan.mainloop.resident_blocks(planner.shared_bytes);
+                    let busiest = plan.whole_tiles.div_ceil(count) * plan.steps
+                        + (plan.split_tiles * plan.splits).div_ceil(count) * plan.steps_per_split();
+                    let useful = (plan.whole_tiles + plan.split_tiles) * plan.steps;
+                    if plan.pieces() >= wave && 5 * useful < 4 * count * busiest {
+                        wasteful.push(format!("{count} {precision} {epilogue:?} {size:?} {plan:?}"));
+                    }
+                }
+            }
+        }
+        assert!(wasteful.is_empty(), "{wasteful:#?}");
     }
 
     #[test]
@@ -207,57 +265,44 @@ mod tests {
         for turn in 0..5000 {
             let size = [(); 3]
                 .map(|()| random.random_range(0..1usize << 18) >> random.random_range(0..18));
+            let precision = Precision::ALL[random.random_range(0..4)];
             let problem = Problem {
-                size,
-                precision: Precision::ALL[turn / 2 % 4],
                 mappable: turn % 7 != 0,
                 groups: (turn % 11 == 0).then_some(turn % 4 + 1),
+                ..problem([Epilogue::Output, Epilogue::Update][turn % 2], precision, size)
             };
-            let (multiprocessors, splits) =
-                (random.random_range(1..200), (turn % 2 == 0).then(|| random.random_range(1..500)));
-            let (plan, launch) = Planner { multiprocessors, path: PATHS[turn % 5], splits }
-                .product(problem)
-                .unwrap();
-            let (extent, depth) = (
-                plan.mainloop.extent(),
-                plan.mainloop.depth_bytes() / problem.precision.dtype().size(),
-            );
-            assert!(plan.tiles[0] * extent >= size[0] && plan.tiles[1] * extent >= size[1]);
+            let planner = Planner {
+                multiprocessors: random.random_range(1..200),
+                shared_bytes: random.random_range(100..229) * 1024,
+                path: GpuPath::NAMED[random.random_range(0..6)],
+                splits: random.random_bool(0.5).then(|| random.random_range(1..500)),
+            };
+            let (plan, launch) = planner.product(problem).unwrap();
+            let mainloop = plan.mainloop;
+            let depth = mainloop.depth_bytes() / precision.dtype().size();
+            assert!(plan.tile_rows * mainloop.extent() >= size[0]);
+            assert!(plan.tile_cols * mainloop.extent() >= size[1]);
+            let tiles = plan.tile_rows * plan.tile_cols * problem.groups.unwrap_or(1);
+            assert_eq!(plan.whole_tiles + plan.split_tiles, tiles);
             assert!(plan.splits * plan.steps_per_split() * depth >= size[2]);
-            match plan.mainloop {
-                Mainloop::Hopper => {
-                    assert!(problem.mappable && problem.precision == Precision::Bf16)
-                }
-                Mainloop::Large => assert!(problem.precision != Precision::F32),
-                Mainloop::Small => {}
+            match mainloop {
+                Mainloop::Hopper => assert!(problem.mappable && precision == Precision::Bf16),
+                Mainloop::Large => assert!(precision != Precision::F32),
+                Mainloop::Tiny | Mainloop::Small => {}
             }
-            assert!(
-                launch.shared_bytes
-                    <= if plan.mainloop == Mainloop::Hopper { 227 } else { 99 } * 1024
-            );
-            // A warp leaves 512 bytes for each four of a thread's sums and totals.
-            let (warps, quads) = if extent == 64 { (4, 18) } else { (8, 36) };
-            let parts = if plan.splits > 1 { plan.pieces() * warps } else { 0 };
-            assert!(
-                parts * quads * 512 <= multiprocessors * WORKSPACE_BYTES
-                    && parts <= multiprocessors * WORKSPACE_COUNTERS
-            );
+            let limit = if mainloop == Mainloop::Hopper { 227 } else { 99 };
+            assert!(launch.shared_bytes <= limit * 1024);
+            // A warp leaves 512 bytes for each four of a thread's sums, and for its totals.
+            let parts = plan.split_tiles * plan.splits * mainloop.warps();
+            let quads = mainloop.extent() / 4 + 1;
+            assert!(parts * quads * 512 <= planner.multiprocessors * WORKSPACE_BYTES);
+            assert!(parts <= planner.multiprocessors * WORKSPACE_COUNTERS);
         }
     }
 
     #[test]
     fn grids_stay_within_the_launch_limit() {
-        let planner = Planner { multiprocessors: 132, path: GpuPath::Any, splits: None };
-        assert!(
-            planner
-                .product(Problem {
-                    size: [1 << 30; 3],
-                    precision: Precision::Bf16,
-                    mappable: true,
-                    groups: None
-                })
-                .is_err()
-        );
+        assert!(H100.product(problem(Epilogue::Output, Precision::Bf16, [1 << 30; 3])).is_err());
         assert_eq!([strided(1 << 60).blocks, strided(0).blocks], [1 << 16, 0]);
     }
 }

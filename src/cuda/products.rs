@@ -1,44 +1,98 @@
 //! Launching the three products: which kernel an estimator needs, and where its operands go.
 
-use super::call::Arguments;
+use super::call::{Arguments, Params};
+use super::cost::{Epilogue, Recipe};
+use super::mainloop::Mainloop;
 use super::modules::{Kernel, Module};
 use super::params::{
     BackwardInputParams, BackwardWeightParams, ForwardParams, Matrix, Schedule, TensorMaps,
 };
-use super::plan::{Mainloop, Problem};
+use super::plan::{Plan, Problem};
 use super::{Cuda, tensor_map};
 use crate::ops::{BackwardInput, Forward, Sample, Sampled};
 use crate::{Precision, Result};
 
-/// A product's kernel, and its size as rows, columns and depth.
+/// What a kernel's second product is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Second {
+    /// It has none: it serves the mean, or one sample of the weights.
+    Nothing,
+    Lrt,
+    Flipout,
+}
+
+impl Second {
+    pub(super) fn of_forward(sample: Option<&Sample<'_>>) -> Self {
+        match sample {
+            None => Self::Nothing,
+            Some(Sample::Flipout(_)) => Self::Flipout,
+            Some(Sample::Lrt { .. } | Sample::PerExample(_)) => Self::Lrt,
+        }
+    }
+
+    pub(super) fn of_backward(sampled: Sampled<'_>) -> Self {
+        match sampled {
+            Sampled::Mean | Sampled::Shared { .. } => Self::Nothing,
+            Sampled::Flipout { .. } => Self::Flipout,
+            Sampled::Lrt { .. } | Sampled::PerExample(_) => Self::Lrt,
+        }
+    }
+}
+
 pub(super) struct Product {
-    pub name: &'static str,
+    pub epilogue: Epilogue,
+    pub second: Second,
+    /// The output's rows and columns, and the depth.
     pub size: [u32; 3],
     pub sides: Sides,
 }
 
 pub(super) enum Sides {
-    /// The two matrices of each side.
-    Matrices([Matrix; 4]),
+    Matrices(Matrices),
     /// A convolution's, in this many groups.
     Images(usize),
 }
 
-/// The kernel of a forward pass on tensor cores.
-pub(super) fn forward_name(sample: Option<&Sample<'_>>) -> &'static str {
-    match sample {
-        None => "forward_plain",
-        Some(Sample::Flipout(_)) => "forward_flipout",
-        Some(_) => "forward",
-    }
+/// Each pair's second may be absent.
+pub(super) struct Matrices {
+    left: [Matrix; 2],
+    right: [Matrix; 2],
+    /// Those that TMA may store.
+    outputs: [Matrix; 2],
 }
 
-/// The kernels of the input's and the weights' gradients.
-pub(super) fn backward_names(sampled: Sampled<'_>) -> [&'static str; 2] {
-    match sampled {
-        Sampled::Mean | Sampled::Shared { .. } => ["backward_input_plain", "backward_weight_plain"],
-        Sampled::Flipout { .. } => ["backward_input", "backward_weight_flipout"],
-        Sampled::Lrt { .. } | Sampled::PerExample(_) => ["backward_input", "backward_weight"],
+impl Product {
+    fn name(&self) -> &'static str {
+        macro_rules! by_second {
+            ($op:literal) => {
+                match self.second {
+                    Second::Nothing => concat!($op, "_plain"),
+                    Second::Lrt => $op,
+                    Second::Flipout => concat!($op, "_flipout"),
+                }
+            };
+        }
+        match self.epilogue {
+            Epilogue::Output => by_second!("forward"),
+            Epilogue::InputGradient => by_second!("backward_input"),
+            Epilogue::WeightGradient => by_second!("backward_weight"),
+            Epilogue::Update => by_second!("backward_update"),
+        }
+    }
+
+    fn problem(&self, precision: Precision) -> Problem {
+        let (products, operands) = match self.second {
+            Second::Nothing => (1, 2),
+            // The square of the input needs no matrix of its own.
+            Second::Lrt if self.epilogue != Epilogue::InputGradient => (2, 3),
+            Second::Lrt | Second::Flipout => (2, 4),
+        };
+        let (mappable, groups) = match &self.sides {
+            Sides::Matrices(all) => ([all.left, all.right].iter().all(tensor_map::can_read), None),
+            Sides::Images(groups) => (false, Some(*groups)),
+        };
+        let recipe = Recipe { epilogue: self.epilogue, precision, products, operands };
+        Problem { size: self.size.map(|side| side as usize), recipe, mappable, groups }
     }
 }
 
@@ -47,51 +101,50 @@ impl Cuda {
         &self,
         product: Product,
         precision: Precision,
-        params: impl bytemuck::Pod,
+        params: impl Params,
     ) -> Result<()> {
-        let Product { name, size, sides } = product;
-        let (mut module, matrices, groups) = match &sides {
-            Sides::Matrices(matrices) => (Module::Portable(precision), &matrices[..], None),
-            Sides::Images(groups) => (Module::Convolution(precision), &[][..], Some(*groups)),
-        };
-        let used = || {
-            matrices.iter().enumerate().filter(|(index, matrix)| index % 2 == 0 || matrix.rows > 0)
-        };
-        let mappable = used().all(|(_, matrix)| tensor_map::is_mappable(matrix));
-        let (plan, launch) = self.kernels.planner.product(Problem {
-            size: size.map(|side| side as usize),
-            precision,
-            mappable,
-            groups,
-        })?;
-        let [parts, arrivals] = if plan.splits > 1 { self.split_workspace()? } else { [0; 2] };
-        let [tile_rows, tile_cols, splits, steps, steps_per_split] =
-            [plan.tiles[0], plan.tiles[1], plan.splits, plan.steps, plan.steps_per_split()]
-                .map(|count| count as u32);
+        let (plan, launch) = self.kernels.planner.product(product.problem(precision))?;
         let mut arguments = Arguments::new(params);
-        arguments.set(
-            1,
-            Schedule {
-                parts,
-                arrivals,
-                tile_rows,
-                tile_cols,
-                splits,
-                steps,
-                steps_per_split,
-                padding: 0,
-            },
-        );
-        if plan.mainloop == Mainloop::Hopper {
-            self.queue.bind()?;
-            let mut maps = [[0; 16]; 4];
-            used().try_for_each(|(index, matrix)| {
-                tensor_map::encode(matrix).map(|map| maps[index] = map)
-            })?;
-            arguments.set(2, TensorMaps { left: [maps[0], maps[1]], right: [maps[2], maps[3]] });
-            module = Module::Hopper;
-        }
-        self.launch(Kernel { module, name, mainloop: Some(plan.mainloop) }, launch, arguments)
+        let mut schedule = self.schedule(&plan, &mut arguments)?;
+        let module = match &product.sides {
+            Sides::Images(_) => Module::Convolution(precision),
+            Sides::Matrices(_) if plan.mainloop != Mainloop::Hopper => Module::Portable(precision),
+            Sides::Matrices(Matrices { left, right, outputs }) => {
+                self.queue.bind()?;
+                let mut maps = TensorMaps {
+                    left: tensor_map::of_operands(left)?,
+                    right: tensor_map::of_operands(right)?,
+                    ..TensorMaps::default()
+                };
+                if tensor_map::can_write(outputs) {
+                    maps.outputs = tensor_map::of_outputs(outputs)?;
+                    schedule.mapped_outputs = 1 + u32::from(outputs[1].rows > 0);
+                }
+                arguments.set_within_footprint(2, maps);
+                Module::Hopper
+            }
+        };
+        arguments.set_within_footprint(1, schedule);
+        let kernel = Kernel { module, name: product.name(), mainloop: Some(plan.mainloop) };
+        self.launch(kernel, launch, arguments)
+    }
+
+    fn schedule(&self, plan: &Plan, arguments: &mut Arguments) -> Result<Schedule> {
+        let [parts, arrivals] = if plan.splits > 1 { self.split_workspace()? } else { [0; 2] };
+        // The counters stand for the whole workspace, so that split products take turns.
+        arguments.footprint.add(arrivals..parts, true);
+        Ok(Schedule {
+            parts,
+            arrivals,
+            tile_rows: plan.tile_rows as u32,
+            tile_cols: plan.tile_cols as u32,
+            pieces: plan.pieces() as u32,
+            whole_tiles: plan.whole_tiles as u32,
+            splits: plan.splits as u32,
+            steps: plan.steps as u32,
+            steps_per_split: plan.steps_per_split() as u32,
+            mapped_outputs: 0,
+        })
     }
 
     /// Gives a warp to each `group` of a row's items.
@@ -100,7 +153,7 @@ impl Cuda {
         name: &'static str,
         [rows, items]: [u32; 2],
         group: u32,
-        params: impl bytemuck::Pod,
+        params: impl Params,
     ) -> Result<()> {
         let warps = rows as usize * items.div_ceil(group).max(1) as usize;
         self.strided(Module::PerExample, name, warps.saturating_mul(32), params)
@@ -115,7 +168,7 @@ impl Cuda {
             activation: op.activation as u32,
             ..ForwardParams::default()
         };
-        let name = forward_name(op.sample.as_ref());
+        let second = Second::of_forward(op.sample.as_ref());
         match op.sample {
             None => {}
             Some(Sample::Lrt { s, noise, r }) => {
@@ -124,12 +177,17 @@ impl Cuda {
             Some(Sample::Flipout(flips)) => [p.s, p.input_signs, p.r] = flips.into(),
             Some(Sample::PerExample(each)) => {
                 (p.s, p.noise) = (each.s.into(), self.noise(each.noise));
-                return self.per_example(name, [p.y.cols, p.y.rows], 8, p);
+                return self.per_example("forward", [p.y.cols, p.y.rows], 8, p);
             }
         }
-        let (size, sides) =
-            ([p.y.rows, p.y.cols, p.x.cols], Sides::Matrices([p.x, p.input_signs, p.w, p.s]));
-        self.product(Product { name, size, sides }, precision, p)
+        let saved = if second == Second::Lrt { p.r } else { Matrix::default() };
+        let sides = Sides::Matrices(Matrices {
+            left: [p.x, p.input_signs],
+            right: [p.w, p.s],
+            outputs: [p.y, saved],
+        });
+        let size = [p.y.rows, p.y.cols, p.x.cols];
+        self.product(Product { epilogue: Epilogue::Output, second, size, sides }, precision, p)
     }
 
     pub(super) fn launch_backward_input(
@@ -145,29 +203,35 @@ impl Cuda {
             input_activation: op.input_activation as u32,
             ..BackwardInputParams::default()
         };
-        let [name, _] = backward_names(op.sampled);
+        let second = Second::of_backward(op.sampled);
         match op.sampled {
             Sampled::Lrt { r } => (p.s, p.r) = (op.s.into(), r.into()),
             Sampled::Flipout { flips, .. } => [p.s, p.input_signs, p.r] = flips.into(),
             Sampled::Mean | Sampled::Shared { .. } => {}
             Sampled::PerExample(noise) => {
                 (p.s, p.noise) = (op.s.into(), self.noise(noise));
-                return self.per_example(name, [p.dx.rows, p.dx.cols], 32, p);
+                return self.per_example("backward_input", [p.dx.rows, p.dx.cols], 32, p);
             }
         }
-        let (size, sides) =
-            ([p.dx.rows, p.dx.cols, p.g.cols], Sides::Matrices([p.g, p.r, p.w, p.s]));
-        self.product(Product { name, size, sides }, precision, p)
+        let sides = Sides::Matrices(Matrices {
+            left: [p.g, p.r],
+            right: [p.w, p.s],
+            outputs: [p.dx, Matrix::default()],
+        });
+        let size = [p.dx.rows, p.dx.cols, p.g.cols];
+        let product = Product { epilogue: Epilogue::InputGradient, second, size, sides };
+        self.product(product, precision, p)
     }
 
     /// `p` holds `g`, `x`, `s`, and where the gradients go.
     pub(super) fn launch_backward_weight(
         &self,
+        epilogue: Epilogue,
         mut p: BackwardWeightParams,
         sampled: Sampled<'_>,
         precision: Precision,
     ) -> Result<()> {
-        let [_, name] = backward_names(sampled);
+        let second = Second::of_backward(sampled);
         match sampled {
             Sampled::Mean => {}
             Sampled::Lrt { r } => p.r = r.into(),
@@ -177,11 +241,15 @@ impl Cuda {
             }
             Sampled::PerExample(noise) => {
                 p.noise = self.noise(noise);
-                return self.per_example(name, [p.g.cols, p.x.cols], 32, p);
+                return self.per_example("backward_weight", [p.g.cols, p.x.cols], 32, p);
             }
         }
-        let (size, sides) =
-            ([p.g.cols, p.x.cols, p.g.rows], Sides::Matrices([p.g, p.r, p.x, p.input_signs]));
-        self.product(Product { name, size, sides }, precision, p)
+        let sides = Sides::Matrices(Matrices {
+            left: [p.g, p.r],
+            right: [p.x, p.input_signs],
+            outputs: Default::default(),
+        });
+        let size = [p.g.cols, p.x.cols, p.g.rows];
+        self.product(Product { epilogue, second, size, sides }, precision, p)
     }
 }

@@ -9,6 +9,7 @@ use cudarc::driver::{CudaStream, DriverError};
 
 use super::call::Call;
 use super::driver::failed;
+use super::footprint;
 use super::graph::Graph;
 use crate::Result;
 use crate::tensor::Location;
@@ -105,8 +106,9 @@ impl Queue {
             // SAFETY: the calls are for this stream, and any free would have released them first.
             return held.iter().try_for_each(|call| unsafe { call.launch(stream) });
         }
-        let known = graphs.iter().position(|graph| graph.fits(held));
-        let mut graph = known.map_or_else(|| Graph::new(held), |index| Ok(graphs.remove(index)))?;
+        let order = footprint::order(&Vec::from_iter(held.iter().map(|call| &call.arguments.footprint)));
+        let known = graphs.iter().position(|graph| graph.fits(held, &order));
+        let mut graph = known.map_or_else(|| Graph::new(held, &order), |index| Ok(graphs.remove(index)))?;
         // SAFETY: as above, and the graph fits.
         unsafe { graph.launch(held, stream) }?;
         graphs.push(graph);

@@ -48,10 +48,7 @@ pub fn run(
     {
         return Err(format!("{}: the arguments do not match the parameters", kernel.name));
     }
-    let mut parameters = vec![0; kernel.parameters.last().map_or(0, |last| last.end)];
-    for (range, bytes) in kernel.parameters.iter().zip(arguments) {
-        parameters[range.clone()].copy_from_slice(bytes);
-    }
+    let parameters = kernel.lay_out(arguments);
     let mut warps: Vec<_> =
         (0..launch.threads as usize / 32).map(|index| Warp::new(kernel, index)).collect();
     for y in 0..launch.grid[1] {

@@ -83,6 +83,15 @@ pub(crate) enum Op {
         elected: Register,
     },
     FenceProxy,
+    StoreBox {
+        map: Address,
+        corner: [Register; 2],
+        from: Address,
+    },
+    CommitStores,
+    WaitForStores {
+        pending: usize,
+    },
     Mbarrier {
         address: Address,
         op: BarrierOp,
@@ -185,6 +194,12 @@ impl<'a> Operands<'a> {
         self.vector()?.try_into().map_err(|_| format!("expected a vector of {N}"))
     }
 
+    fn map_and_corner(&mut self) -> Result<(Address, [Register; 2]), Fault> {
+        let rest = self.text()?.trim_matches(['[', ']']);
+        let mut inner = Operands { rest, names: self.names };
+        Ok((inner.address()?, inner.array()?))
+    }
+
     fn address(&mut self) -> Result<Address, Fault> {
         let text = self.text()?.trim_matches(['[', ']']);
         let (base, offset) = text.split_once('+').unwrap_or((text, "0"));
@@ -238,12 +253,16 @@ fn operation(mnemonic: &[&str], operands: &mut Operands<'_>) -> Result<Op, Fault
         ["st", space, ref rest @ ..] => {
             Op::Store(transfer(space, rest, operands.address()?, operands.vector()?)?)
         }
-        ["cp", "async", "cg", "shared", "global"] => Op::CopyAsync {
-            to: operands.address()?,
-            from: operands.address()?,
-            size: operands.constant()? as usize,
-            valid: operands.register()?,
-        },
+        ["cp", "async", "ca" | "cg", "shared", "global", ref hint @ ..]
+            if matches!(hint, [] | ["L2::128B"]) =>
+        {
+            let (to, from, size) = (operands.address()?, operands.address()?, operands.constant()?);
+            let valid = match operands.rest {
+                "" => operands.names.operand(&size.to_string()),
+                _ => operands.register(),
+            };
+            Op::CopyAsync { to, from, size: size as usize, valid: valid? }
+        }
         ["cp", "async", "commit_group"] => Op::CommitCopies,
         ["cp", "async", "wait_group"] => {
             Op::WaitForCopies { pending: operands.constant()? as usize }
@@ -349,10 +368,16 @@ fn hopper(mnemonic: &[&str], operands: &mut Operands<'_>) -> Result<Op, Fault> {
             "global",
             "mbarrier::complete_tx::bytes",
         ] => {
-            let (to, rest) = (operands.address()?, operands.text()?.trim_matches(['[', ']']));
-            let mut inner = Operands { rest, names: operands.names };
-            let (map, corner) = (inner.address()?, inner.array()?);
+            let (to, (map, corner)) = (operands.address()?, operands.map_and_corner()?);
             barrier(operands.address()?, BarrierOp::CopyBox { to, map, corner })
+        }
+        ["cp", "async", "bulk", "tensor", "2d", "global", "shared::cta", "bulk_group"] => {
+            let (map, corner) = operands.map_and_corner()?;
+            Op::StoreBox { map, corner, from: operands.address()? }
+        }
+        ["cp", "async", "bulk", "commit_group"] => Op::CommitStores,
+        ["cp", "async", "bulk", "wait_group", "read"] => {
+            Op::WaitForStores { pending: operands.constant()? as usize }
         }
         ["wgmma", "fence", "sync", "aligned"] => Op::FenceWgmma,
         ["wgmma", "commit_group", "sync", "aligned"] => Op::CommitWgmmas,

@@ -6,6 +6,7 @@ use crate::decode::{Address, BarrierOp, Op, Space, Transfer};
 use crate::mbarrier::Barriers;
 use crate::program::Register;
 use crate::shared::Shared;
+use crate::tensor_map::BoxStore;
 use crate::wgmma::Started;
 use crate::{Fault, Kernel, Lanes, Memory, TensorMap, lanes_of, tensor_core};
 
@@ -34,6 +35,10 @@ impl<T> Groups<T> {
         self.committed.push_back(std::mem::take(&mut self.open));
     }
 
+    fn is_empty(&self) -> bool {
+        self.open.is_empty() && self.committed.iter().all(Vec::is_empty)
+    }
+
     /// Takes all but the newest `pending` groups.
     fn finish(&mut self, pending: usize) -> impl Iterator<Item = T> {
         self.committed.drain(..self.committed.len().saturating_sub(pending)).flatten()
@@ -46,6 +51,8 @@ pub(crate) struct Threads {
     pub registers: Vec<Lanes>,
     /// Each lane's copies, as their shared addresses and sizes.
     copies: Vec<Groups<(u64, usize)>>,
+    /// Each lane's stores through tensor maps.
+    stores: Vec<Groups<BoxStore>>,
     wgmmas: Groups<Started>,
     /// Whether `wgmma.fence` has run since registers were last loaded from shared memory.
     fenced: bool,
@@ -57,6 +64,7 @@ impl Threads {
             warp,
             registers,
             copies: vec![Groups::new(); 32],
+            stores: vec![Groups::new(); 32],
             wgmmas: Groups::new(),
             fenced: false,
         }
@@ -76,6 +84,11 @@ impl Threads {
             return Ok(address);
         }
         Err(format!("misaligned access: {address:#x} is no multiple of {alignment}"))
+    }
+
+    fn tensor_map(&self, at: Address, lane: usize, parameters: &[u8]) -> Result<TensorMap, Fault> {
+        let start = self.address(at, lane, 64)? as usize;
+        TensorMap::decode(parameters.get(start..).unwrap_or_default())
     }
 
     fn thread(&self, lane: usize) -> usize {
@@ -155,6 +168,28 @@ impl Threads {
             }
             Op::SyncWarp => _ = spaces.shared.release(self.warp),
             Op::FenceProxy => spaces.shared.fence_proxy(self.warp),
+            Op::StoreBox { map, corner, from } => {
+                for lane in lanes_of(active) {
+                    let store = BoxStore {
+                        map: self.tensor_map(map, lane, spaces.parameters)?,
+                        corner: corner.map(|at| u64::from(self.registers[at][lane] as u32)),
+                        from: u64::from(self.address(from, lane, 128)? as u32),
+                    };
+                    store.read(&mut spaces.shared, self.warp)?;
+                    self.stores[lane].open.push(store);
+                }
+            }
+            Op::CommitStores => lanes_of(active).for_each(|lane| self.stores[lane].commit()),
+            Op::WaitForStores { pending } => {
+                for lane in lanes_of(active) {
+                    for store in self.stores[lane].finish(pending) {
+                        store.finish(&mut spaces.shared, spaces.global, self.warp)?;
+                    }
+                }
+            }
+            Op::Return if lanes_of(active).any(|lane| !self.stores[lane].is_empty()) => {
+                return Err("a thread ends while its store still reads shared memory".into());
+            }
             Op::LoadMatrices { ref to, address, transposed } => {
                 let mut rows = [[0; 16]; 32];
                 for (lane, row) in rows.iter_mut().enumerate() {
@@ -226,9 +261,8 @@ impl Threads {
                 return Ok(complete);
             }
             BarrierOp::CopyBox { to, map, corner } => {
-                let (to, map) =
-                    (u64::from(self.address(to, lane, 128)? as u32), self.address(map, lane, 64)?);
-                let map = TensorMap::decode(parameters.get(map as usize..).unwrap_or_default())?;
+                let to = u64::from(self.address(to, lane, 128)? as u32);
+                let map = self.tensor_map(map, lane, parameters)?;
                 let bytes = map.read(global, corner.map(|register| value(register).into()), to)?;
                 shared.start_copy(to, &bytes, thread)?;
                 barriers.add_copy(shared, address, (to, bytes.len()), thread)?;

@@ -35,6 +35,8 @@ pub struct Counters {
     pub launches: u64,
     /// The kernels that those ran.
     pub kernels: u64,
+    /// The kernels of graphs that ran before an earlier one, as they did not have to wait for it.
+    pub overtakings: u64,
 }
 
 /// The stand-in driver, loaded into this process.

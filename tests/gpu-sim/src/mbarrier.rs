@@ -3,7 +3,6 @@
 use crate::Fault;
 use crate::shared::{AGENTS, Clock, Shared, WARPS, merge};
 
-#[derive(Default)]
 struct Barrier {
     address: Option<u32>,
     arrivals: u32,
@@ -42,7 +41,11 @@ impl Barriers {
             address: Some(address as u32),
             arrivals,
             pending: arrivals,
-            ..Barrier::default()
+            bytes: 0,
+            phases: 0,
+            copies: Vec::new(),
+            arrived: [0; AGENTS],
+            published: [0; AGENTS],
         });
         shared.write(address, &[0; 8], thread)
     }

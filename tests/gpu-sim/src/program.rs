@@ -177,6 +177,15 @@ impl Kernel {
         Ok(kernel)
     }
 
+    /// The parameter space, from one byte string for each parameter.
+    pub(crate) fn lay_out(&self, arguments: &[&[u8]]) -> Vec<u8> {
+        let mut space = vec![0; self.parameters.last().map_or(0, |last| last.end)];
+        for (range, bytes) in self.parameters.iter().zip(arguments) {
+            space[range.clone()].copy_from_slice(bytes);
+        }
+        space
+    }
+
     fn declare(&mut self, statement: &str) -> Result<(), Fault> {
         let words: Vec<_> =
             statement.split([' ', '\t', ',']).filter(|word| !word.is_empty()).collect();

@@ -8,7 +8,7 @@ use crate::Fault;
 /// The most warps in a block.
 pub(crate) const WARPS: usize = 16;
 /// The warps, and then the mbarriers, which stand for the copies that complete on them.
-pub(crate) const AGENTS: usize = WARPS + 16;
+pub(crate) const AGENTS: usize = WARPS + 24;
 
 /// How much of each agent's past is known to have happened.
 pub(crate) type Clock = [u32; AGENTS];
@@ -139,7 +139,7 @@ impl Shared {
         Ok(())
     }
 
-    /// A read by the tensor cores, on a warp's behalf.
+    /// A read by the tensor cores or by TMA, on a warp's behalf.
     pub(crate) fn read_async(&mut self, address: u64, warp: usize) -> Result<[u8; 16], Fault> {
         let mut chunk = [0; 16];
         self.read(address, &mut chunk, 32 * warp)?;
@@ -148,7 +148,7 @@ impl Shared {
         };
         if self.writes[address as usize / 2..][..8].iter().any(unfenced) {
             return Err(format!(
-                "wgmma reads shared address {address}, which was stored with no proxy fence"
+                "wgmma or TMA reads shared address {address}, which was stored with no proxy fence"
             ));
         }
         Ok(chunk)

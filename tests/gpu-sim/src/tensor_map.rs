@@ -1,12 +1,14 @@
-//! Two-dimensional tensor maps of 16-bit values with the 128-byte swizzle, and copies through them.
+//! Two-dimensional tensor maps of 16-bit values, and copies through them. A box's rows are 64 or 128
+//! bytes long, and have the swizzle of that size.
 
+use crate::shared::Shared;
 use crate::{Fault, Memory};
 
 const MAGIC: u64 = 0x7E45_0A3A_9000_0001;
 
-/// Moves a shared address's 16-byte chunk within its 128 bytes, as TMA and wgmma both do.
-pub(crate) fn swizzle(address: u64) -> u64 {
-    address ^ (address >> 7 & 7) << 4
+/// Moves a shared address's 16-byte chunk within its row, as TMA and wgmma both do.
+pub(crate) fn swizzle(address: u64, row_bytes: u64) -> u64 {
+    address ^ (address >> 7 & (row_bytes / 16 - 1)) << 4
 }
 
 /// What `cuTensorMapEncodeTiled` is told. Pairs are columns, then rows.
@@ -29,7 +31,7 @@ impl TensorMap {
         let valid = (address | pitch).is_multiple_of(16)
             && sizes.iter().all(|size| (1..=1 << 32).contains(size))
             && (2 * sizes[0]..1 << 40).contains(&pitch)
-            && boxed[0] == 64
+            && matches!(boxed[0], 32 | 64)
             && (1..=256).contains(&boxed[1]);
         let mut bytes = [0; 128];
         let words = [MAGIC, address, sizes[0], sizes[1], pitch, boxed[0], boxed[1]];
@@ -53,28 +55,73 @@ impl TensorMap {
         }
     }
 
+    fn box_bytes(&self) -> usize {
+        (2 * self.boxed[0] * self.boxed[1]) as usize
+    }
+
+    /// Calls `visit` for each chunk of a box that lies in the matrix, with its global address, and
+    /// with its bytes' place in the box at the shared address `shared`.
+    fn for_each_chunk(
+        &self,
+        global: &mut Memory,
+        [col0, row0]: [u64; 2],
+        shared: u64,
+        mut visit: impl FnMut(&mut Memory, u64, std::ops::Range<usize>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let row_bytes = 2 * self.boxed[0];
+        let len = 2 * self.sizes[0].saturating_sub(col0).min(self.boxed[0]);
+        for row in row0..self.sizes[1].min(row0 + self.boxed[1]) {
+            let start = self.address + row * self.pitch + 2 * col0;
+            if let Some(traffic) = &mut global.traffic {
+                traffic.global(&[(0, start, len as usize)], true);
+            }
+            for byte in (0..len).step_by(16) {
+                let at = swizzle(shared + (row - row0) * row_bytes + byte, row_bytes) - shared;
+                visit(global, start + byte, at as usize..(at + (len - byte).min(16)) as usize)?;
+            }
+        }
+        Ok(())
+    }
+
     /// The box at a corner, as it will lie at the shared address `to`. Outside the matrix it is zero.
     pub(crate) fn read(
         &self,
         global: &mut Memory,
-        [col, row]: [u64; 2],
+        corner: [u64; 2],
         to: u64,
     ) -> Result<Vec<u8>, Fault> {
-        let mut bytes = vec![0; 128 * self.boxed[1] as usize];
-        for (index, row) in (0..).zip(row..self.sizes[1].min(row + self.boxed[1])) {
-            if let Some(traffic) = &mut global.traffic {
-                let len = 2 * self.sizes[0].saturating_sub(col).min(64) as usize;
-                traffic.global(&[(0, self.address + row * self.pitch + 2 * col, len)], true);
-            }
-            for (chunk, col) in (0..).zip((col..self.sizes[0].min(col + 64)).step_by(8)) {
-                let (at, len) =
-                    (swizzle(to + 128 * index + 16 * chunk) - to, 2 * (self.sizes[0] - col).min(8));
-                global.read(
-                    self.address + row * self.pitch + 2 * col,
-                    &mut bytes[at as usize..][..len as usize],
-                )?;
-            }
-        }
+        let mut bytes = vec![0; self.box_bytes()];
+        self.for_each_chunk(global, corner, to, |global, address, place| {
+            global.read(address, &mut bytes[place])
+        })?;
         Ok(bytes)
+    }
+}
+
+/// A store in flight. It reads its box when it starts and again when it is waited for, and only the
+/// second reading reaches the matrix.
+#[derive(Clone)]
+pub(crate) struct BoxStore {
+    pub map: TensorMap,
+    pub corner: [u64; 2],
+    pub from: u64,
+}
+
+impl BoxStore {
+    pub(crate) fn read(&self, shared: &mut Shared, warp: usize) -> Result<Vec<[u8; 16]>, Fault> {
+        let chunks = (0..self.map.box_bytes() as u64).step_by(16);
+        chunks.map(|offset| shared.read_async(self.from + offset, warp)).collect()
+    }
+
+    pub(crate) fn finish(
+        &self,
+        shared: &mut Shared,
+        global: &mut Memory,
+        warp: usize,
+    ) -> Result<(), Fault> {
+        let chunks = self.read(shared, warp)?;
+        self.map.for_each_chunk(global, self.corner, self.from, |global, address, place| {
+            global.write(address, &chunks.as_flattened()[place])
+        })
     }
 }

@@ -62,7 +62,7 @@ impl Described<u64> {
             } else {
                 output / 8 * stride + output % 8 * 128 + depth * 2
             };
-            let chunk = shared.read_async(swizzle(start + offset), warp)?;
+            let chunk = shared.read_async(swizzle(start + offset, 128), warp)?;
             for (j, &pair) in chunk.as_chunks().0.iter().enumerate() {
                 let at = if self.transposed { k * count + i + j } else { (k + j) * count + i };
                 values[at] = unpack_bf16(u16::from_le_bytes(pair).into())[0].into();

@@ -7,6 +7,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use serde_json::json;
+
 use super::{
     CAPTURE_UNSUPPORTED, INVALID_VALUE, Out, Stream, compute_capability, count, driver, lock,
     need_context, report, setting,
@@ -58,8 +60,27 @@ enum Node {
     Fill { address: u64, len: usize, value: u8 },
 }
 
-/// Only chains are supported. A node's handle is its position, from 1.
-type Graph = Vec<Node>;
+/// A node's handle is its position, from 1.
+#[derive(Clone, Default)]
+struct Graph {
+    nodes: Vec<Node>,
+    /// The positions that each node waits for.
+    waits: Vec<Vec<usize>>,
+}
+
+impl Graph {
+    /// Of the nodes that are ready, the last always goes first, so that a missing edge shows.
+    fn run(&self, stream: &Stream) -> Result<(), u32> {
+        let mut done = vec![false; self.nodes.len()];
+        let is_ready = |done: &[bool], at: usize| self.waits[at].iter().all(|&other| done[other]);
+        while let Some(at) = (0..done.len()).rfind(|&at| !done[at] && is_ready(&done, at)) {
+            self.nodes[at].run(stream)?;
+            count(|counters| counters.overtakings += u64::from(done[..at].contains(&false)));
+            done[at] = true;
+        }
+        Ok(())
+    }
+}
 
 thread_local! {
     /// What this thread has captured so far, if it is capturing.
@@ -84,7 +105,11 @@ impl Node {
         if !is_capturing() {
             return self.run(stream);
         }
-        CAPTURE.with_borrow_mut(|graph| graph.get_or_insert_default().push(self));
+        CAPTURE.with_borrow_mut(|graph| {
+            let graph = graph.get_or_insert_default();
+            graph.waits.push(Vec::from_iter(graph.nodes.len().checked_sub(1)));
+            graph.nodes.push(self);
+        });
         Ok(())
     }
 }
@@ -114,6 +139,12 @@ impl Call {
         // SAFETY: a module outlives the launches of its functions.
         let Function { ptx, kernel, .. } = unsafe { &*self.function };
         let arguments: Vec<_> = self.arguments.iter().map(Vec::as_slice).collect();
+        if setting("GPU_SIM_PRINT_LAUNCHES", 0) == 1 {
+            let (Launch { grid, threads, .. }, parameters) = (self.launch, kernel.lay_out(&arguments));
+            let launch = json!({"name": kernel.name, "ptx": ptx, "blocks": grid[0], "threads": threads, "parameters": parameters});
+            println!("{launch}");
+            return Ok(());
+        }
         run(kernel, self.launch, &arguments, &mut lock(stream)).map_err(report(LAUNCH_FAILED))?;
         count(|counters| counters.kernels += 1);
         // Comparing addresses spares a comparison of whole modules at each launch.
@@ -197,7 +228,7 @@ driver! {
     }
 
     fn cuStreamBeginCapture_v2(_stream: &Stream, _mode: u32) {
-        CAPTURE.set(Some(Graph::new()));
+        CAPTURE.set(Some(Graph::default()));
     }
 
     fn cuStreamEndCapture(_stream: &Stream, graph: Out<Box<Graph>>) {
@@ -208,12 +239,16 @@ driver! {
         graph.write(Box::default());
     }
 
-    fn cuGraphAddKernelNode_v2(node: Out<usize>, graph: &mut Graph, after: Option<&usize>, count: usize, params: &NodeParams) {
-        if count != graph.len().min(1) || after.is_some_and(|&after| after != graph.len()) {
-            return Err(report(INVALID_VALUE)("a graph must be a chain".into()));
+    fn cuGraphAddKernelNode_v2(node: Out<usize>, graph: &mut Graph, after: *const usize, count: usize, params: &NodeParams) {
+        // SAFETY: `after` holds `count` handles.
+        let handles = (0..count).map(|index| unsafe { *after.add(index) });
+        let waits = Vec::from_iter(handles.map(|handle| handle.wrapping_sub(1)));
+        if waits.iter().any(|&at| at >= graph.nodes.len()) {
+            return Err(INVALID_VALUE);
         }
-        graph.push(Node::Kernel(Call::new(params)?));
-        node.write(graph.len());
+        graph.nodes.push(Node::Kernel(Call::new(params)?));
+        graph.waits.push(waits);
+        node.write(graph.nodes.len());
     }
 
     fn cuGraphInstantiateWithFlags(executable: Out<Box<Graph>>, graph: &Graph, _flags: u64) {
@@ -222,13 +257,13 @@ driver! {
     }
 
     fn cuGraphExecKernelNodeSetParams_v2(executable: &mut Graph, node: usize, params: &NodeParams) {
-        *executable.get_mut(node - 1).ok_or(INVALID_VALUE)? = Node::Kernel(Call::new(params)?);
+        *executable.nodes.get_mut(node - 1).ok_or(INVALID_VALUE)? = Node::Kernel(Call::new(params)?);
     }
 
     fn cuGraphLaunch(executable: &Graph, stream: &Stream) {
         need_context()?;
         count(|counters| counters.launches += 1);
-        executable.iter().try_for_each(|node| node.run(stream))?;
+        executable.run(stream)?;
     }
 
     fn cuGraphExecDestroy(executable: Box<Graph>) {

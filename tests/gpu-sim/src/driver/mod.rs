@@ -11,6 +11,7 @@
 //! | `GPU_SIM_MEMORY` | 16 GiB | the bytes that a stream can allocate |
 //! | `GPU_SIM_COMPILE_MS` | 0 | the time that loading a module takes |
 //! | `GPU_SIM_REGISTERS` | all that fit | the registers of a kernel's thread |
+//! | `GPU_SIM_PRINT_LAUNCHES` | 0 | 1 to print each launch as JSON, in place of running it |
 //!
 //! # Safety
 //! Every function has the contract of the driver function with its name.
@@ -130,6 +131,7 @@ driver! {
             16 => if compute == 90 { 3 } else { 108 },
             75 => compute / 10,
             76 => compute % 10,
+            81 => if compute == 90 { 228 << 10 } else { 164 << 10 }, // shared memory
             115 => 1, // memory pools
             _ => return Err(report(INVALID_VALUE)(format!("unknown attribute {attribute}"))),
         });
@@ -204,8 +206,9 @@ driver! {
         fill: u32,
     ) {
         need_context()?;
-        // bf16, no interleave, the 128-byte swizzle, and zeros past the edges.
-        if ([dtype, rank, interleave, swizzle, fill], *strides) != ([9, 2, 0, 3, 0], [1, 1]) || !map.as_ptr().addr().is_multiple_of(64) {
+        // bf16, no interleave, the swizzle of the box's rows, and zeros past the edges.
+        let own_swizzle = if boxed[0] == 64 { 3 } else { 2 };
+        if ([dtype, rank, interleave, swizzle, fill], *strides) != ([9, 2, 0, own_swizzle, 0], [1, 1]) || !map.as_ptr().addr().is_multiple_of(64) {
             return Err(INVALID_VALUE);
         }
         let new = TensorMap { address, sizes: *sizes, pitch: *pitch, boxed: boxed.map(u64::from) };

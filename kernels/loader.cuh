@@ -1,0 +1,114 @@
+// Filling tiles from global memory, for the portable mainloop.
+//
+// A `Cursor` makes the usual stages in one instruction a chunk. `Loader` makes any stage, of any
+// matrix, with zeros for whatever lies outside it.
+#pragma once
+
+#include "images.cuh"
+#include "tile.cuh"
+
+// A thread's chunks of consecutive tiles of a matrix with aligned rows.
+//
+// It must stop before the last tile of the depth. Past the edge of the outputs it copies other
+// values of the matrix, or the padding of a row, and these reach only sums that are dropped.
+template <class Tile, int kThreads>
+struct Cursor {
+  static constexpr int kCopies = Tile::kBytes / 16 / kThreads;
+  static constexpr int kCopyRows = kThreads / Tile::kRowChunks;
+  static_assert(kCopies * kThreads * 16 == Tile::kBytes && kCopyRows % 4 == 0);
+
+  const char* from[kCopies];
+  uint64_t stride;
+
+  Cursor() = default;
+
+  DEVICE Cursor(const Matrix& m, uint32_t first, uint32_t depth)
+      : stride(Tile::kAlong ? Tile::kRowBytes : Tile::kDepth * m.pitch) {
+    const uint32_t col = (Tile::kAlong ? depth : first) + chunk() * (16 / Tile::kSize);
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const uint32_t own_row = (Tile::kAlong ? first : depth) + row() + i * kCopyRows;
+      from[i] = reinterpret_cast<const char*>(&at<typename Tile::Element>(
+          m, Tile::kAlong ? min(own_row, m.rows - 1) : own_row, col < m.cols ? col : 0));
+    }
+  }
+
+  // Images are gathered.
+  template <class Images>
+  DEVICE Cursor(const Images&, uint32_t, uint32_t) : from{}, stride(0) {}
+
+  DEVICE void copy_and_advance(uint32_t tile, bool wanted) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const uint32_t to = Tile::offset(row(), chunk()) + i * kCopyRows * Tile::kRowBytes;
+      ptx::copy_chunk_if(wanted, tile + to, from[i]);
+      from[i] += stride;
+    }
+  }
+
+ private:
+  static DEVICE uint32_t row() { return threadIdx.x / Tile::kRowChunks; }
+  static DEVICE uint32_t chunk() { return threadIdx.x % Tile::kRowChunks; }
+};
+
+template <class Tile, int kThreads>
+struct Loader {
+  using Element = typename Tile::Element;
+
+  // Starts copying the tile at (`first`, `depth`).
+  static DEVICE void copy(uint32_t tile, const Matrix& m, uint32_t first, uint32_t depth) {
+    const uint32_t row0 = Tile::kAlong ? first : depth, col0 = Tile::kAlong ? depth : first;
+    if (m.aligned) return copy_pieces<16>(tile, m, row0, col0);
+    if (Tile::kSize == 4 || (reinterpret_cast<uint64_t>(m.data) | m.pitch) % 4 == 0)
+      return copy_pieces<4>(tile, m, row0, col0);
+    gather(tile, [&](uint32_t row) {
+      return [&m, col0, own_row = row0 + row](uint32_t col) -> uint32_t {
+        return own_row < m.rows && col0 + col < m.cols ? at<Element>(m, own_row, col0 + col) : 0;
+      };
+    });
+  }
+
+  template <class Images>
+  static DEVICE void copy(uint32_t tile, const Images& m, uint32_t first, uint32_t depth) {
+    const uint32_t row0 = Tile::kAlong ? first : depth, col0 = Tile::kAlong ? depth : first;
+    gather(tile, [&](uint32_t row) {
+      return [col0, from = ImageRow<Images>(m, row0 + row)](uint32_t col) -> uint32_t {
+        uint32_t index;
+        return from.find(col0 + col, index) ? from.template element<Element>(index) : 0;
+      };
+    });
+  }
+
+ private:
+  template <int kBytes>
+  static DEVICE void copy_pieces(uint32_t tile, const Matrix& m, uint32_t row0, uint32_t col0) {
+#pragma unroll 1
+    for (uint32_t at_byte = ptx::thread_index() * kBytes; at_byte < Tile::kBytes;
+         at_byte += kThreads * kBytes) {
+      const uint32_t row = at_byte / Tile::kRowBytes, byte = at_byte % Tile::kRowBytes;
+      const uint32_t col = col0 + byte / Tile::kSize;
+      const bool inside = row0 + row < m.rows && col < m.cols;
+      const uint32_t valid = inside ? min(m.cols - col, kBytes / Tile::kSize) * Tile::kSize : 0;
+      const void* from = &at<Element>(m, inside ? row0 + row : 0, inside ? col : 0);
+      ptx::copy_async<kBytes>(tile + Tile::offset(row, byte / 16) + byte % 16, from, valid);
+    }
+  }
+
+  // `open_row(row)(col)` gives an element's bits. A thread gathers whole chunks of one row, and its
+  // neighbours take the next rows. The same barrier publishes these plain stores as the copies.
+  template <class OpenRow>
+  static DEVICE void gather(uint32_t tile, OpenRow open_row) {
+    constexpr int kRows = Tile::kBytes / Tile::kRowBytes, kPerWord = 4 / Tile::kSize;
+    static_assert(kThreads % kRows == 0);
+    const uint32_t thread = ptx::thread_index(), row = thread % kRows;
+    const auto element = open_row(row);
+#pragma unroll 1
+    for (uint32_t chunk = thread / kRows; chunk < Tile::kRowChunks; chunk += kThreads / kRows) {
+      uint32_t words[4] = {};
+#pragma unroll
+      for (int i = 0; i < 4 * kPerWord; ++i)
+        words[i / kPerWord] |= element(chunk * 4 * kPerWord + i) << i % kPerWord * 16;
+      ptx::store_shared(tile + Tile::offset(row, chunk), words);
+    }
+  }
+};

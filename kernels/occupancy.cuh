@@ -1,0 +1,12 @@
+// What a block of each mainloop takes of a multiprocessor. The planner has the same figures, in
+// src/cuda/mainloop.rs, and a test compares them.
+#pragma once
+
+// By the side of the tile: the ring's size, and the blocks that must fit into the registers.
+template <int kExtent>
+constexpr int kPortableRingBytes = (kExtent == 128 ? 96 : 48) * 1024;
+template <int kExtent>
+constexpr int kPortableBlocks = kExtent == 128 ? 1 : (kExtent == 64 ? 3 : 4);
+
+// Shared memory in operand tiles, and the registers that each thread starts with.
+constexpr int kHopperTiles = 14, kHopperRegisters = 128;
