@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import nn
 from torch.nn import functional
-from torch_steps import Problem
+from torch_steps import Problem, captured
 
 import sparse_vd.torch as svd
 
@@ -43,4 +43,4 @@ def stepper(problem: Problem, kl_in_loss: bool) -> Callable[[], object]:
         torch.autograd.backward(loss + problem.kl_weight * svd.kl(model) if kl_in_loss else loss)
         adam.step()
 
-    return step
+    return captured(step) if x.is_cuda else step

@@ -165,7 +165,9 @@ def variants_of(case: Case, gpu: bool) -> list[Variant]:
     if case.image:
         last = [EAGER_LAST, COMPILED_LAST]
         return [EAGER, COMPILED, *last] if gpu else [EAGER, COMPILED, WHOLE, *last, WHOLE_LAST]
-    if gpu or case.estimator != "lrt":
+    if gpu:
+        return [EAGER, COMPILED, WHOLE]
+    if case.estimator != "lrt":
         return [EAGER, COMPILED]
     return [EAGER, COMPILED, WHOLE, ONEDNN, WHOLE_ONEDNN]
 
@@ -302,9 +304,10 @@ def main() -> None:
         print(f"{case.name}: {setting}; agreement within {max(result['differences'].values()):.0e}")
         print_times(result)
         save()
-    for name in EAGER.name, COMPILED.name:
-        mean = statistics.geometric_mean(result["ratio"][name] for result in results)
-        print(f"geometric mean against {name}: {mean:.2f}x")
+    for name in EAGER.name, COMPILED.name, WHOLE.name:
+        if all(name in result["ratio"] for result in results):
+            mean = statistics.geometric_mean(result["ratio"][name] for result in results)
+            print(f"geometric mean against {name}: {mean:.2f}x")
     if not options.cases:
         results.append(result := measure_forward(4096 if gpu else 1024, ours))
         print(result["case"])

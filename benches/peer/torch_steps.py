@@ -126,17 +126,21 @@ class Stepper:
             return lambda: self.step(self.problem.fresh_noise(self.variant.channels_last))
         if not self.variant.compiled:
             return lambda: self.step(None)
-        # The whole step, optimiser included, becomes one CUDA graph.
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(3):
-                self.step(None)
-        torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph):
-            self.step(None)
+        return captured(lambda: self.step(None))
 
-        def replay(_keep_alive: Stepper = self) -> None:
-            graph.replay()
 
-        return replay
+def captured(step: Callable[[], object]) -> Callable[[], object]:
+    """The whole step, optimiser included, as one CUDA graph."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph):
+        step()
+
+    def replay(_keep_alive: object = step) -> None:
+        graph.replay()
+
+    return replay

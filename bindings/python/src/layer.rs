@@ -10,7 +10,7 @@ use sparse_vd::{
 };
 
 use crate::Result;
-use crate::memory::{Flat, Matrix, Place, Target, shaped, workspace};
+use crate::memory::{Flat, Live, Matrix, Place, Target, shaped, workspace};
 
 /// A forward pass's place, precision (its number in `Precision::ALL`), parameters, input, and
 /// noise: the key's address, the draw and the row offset.
@@ -38,9 +38,9 @@ fn parameter(
 
 /// One step of Adam on any f32 tensor.
 #[pyfunction]
-pub fn adam(py: Python<'_>, place: Place, state: State, settings: Settings) -> Result<()> {
+pub fn adam(py: Python<'_>, place: Place, state: State, settings: Settings, live: Option<Live>) -> Result<()> {
     py.detach(|| {
-        let (target, len) = (Target::new(place, Precision::F32, 0)?, state[0].1);
+        let (target, len) = (Target::stepping(place, live)?, state[0].1);
         for start in (0..len).step_by(MAX_DIMENSION) {
             let part = state.map(|(address, len)| {
                 (address + 4 * start as u64, len.saturating_sub(start).min(MAX_DIMENSION))
@@ -220,9 +220,10 @@ impl Layer {
         states: Vec<State>,
         settings: Settings,
         kl_weight: f32,
+        live: Option<Live>,
     ) -> Result<()> {
         py.detach(|| {
-            let target = Target::new(place, Precision::F32, 0)?;
+            let target = Target::stepping(place, live)?;
             let all = self
                 .spec
                 .shapes()

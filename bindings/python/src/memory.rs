@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use pyo3::prelude::*;
 use sparse_vd::tensor::{ALIGNMENT, Layout};
 use sparse_vd::{
-    BorrowedStream, CpuOptions, CudaKernels, CudaOptions, DType, Device, Error, MAX_DIMENSION,
+    BorrowedStream, CpuOptions, CudaKernels, CudaOptions, DType, Device, Error, LiveStep, MAX_DIMENSION,
     Precision, View, ViewMut,
 };
 
@@ -22,6 +22,9 @@ pub type Matrix = (u64, usize, usize, usize);
 
 /// An address, and the number of adjacent values there.
 pub type Flat = (u64, usize);
+
+/// The addresses of an optimiser's step count, learning rate and KL weight.
+pub type Live = [NonZero<u64>; 3];
 
 fn kernels(ordinal: usize) -> Result<CudaKernels> {
     static KERNELS: Mutex<BTreeMap<usize, CudaKernels>> = Mutex::new(BTreeMap::new());
@@ -59,6 +62,20 @@ pub struct Target {
 }
 
 impl Target {
+    /// For an optimiser's step. A GPU reads its count and rates at the `live` addresses.
+    pub fn stepping(place: Place, live: Option<Live>) -> Result<Self> {
+        let (ordinal, stream, _) = place;
+        let (Ok(ordinal), Some([index, learning_rate, kl_weight])) = (ordinal.try_into(), live)
+        else {
+            return Self::new(place, Precision::F32, 0);
+        };
+        let stream = BorrowedStream { stream, ..BorrowedStream::default() };
+        let step = LiveStep { index, learning_rate, kl_weight };
+        // SAFETY: the package's promise. The kernels are kept for good.
+        let device = unsafe { Device::on_stream_live(&kernels(ordinal)?, stream, step) };
+        Ok(Self { device, salt: 0 })
+    }
+
     /// `key` is the address of a u64, or 0.
     pub fn new(
         (ordinal, stream, workspace): Place,

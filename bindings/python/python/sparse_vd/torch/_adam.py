@@ -12,6 +12,7 @@ from . import _ops
 from ._layers import Layer
 from ._memory import adjacent, flat, place_of
 from ._models import distinct_layers
+from ._rates import Group, is_capturing
 
 
 class Adam(torch.optim.Optimizer):
@@ -20,23 +21,28 @@ class Adam(torch.optim.Optimizer):
     Given a model in place of its parameters, it can also add the KL's gradient itself, in the same
     pass. That is the fastest way to train: leave `kl(model)` out of the loss, and set `kl_weight`
     to beta over the size of the data set. Like `lr`, it is an entry of each parameter group.
+
+    A CUDA graph can capture any step but the first. Each replay is the next step, with the current
+    `lr` and `kl_weight`.
     """
 
     def __init__(
         self,
         params: nn.Module | Iterable[Tensor] | Iterable[dict[str, Any]],
-        lr: float = 1e-3,
+        lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         *,
-        kl_weight: float = 0.0,
+        kl_weight: float | Tensor = 0.0,
     ) -> None:
         if not all(0 <= value < float("inf") for value in (lr, weight_decay, kl_weight)):
             raise ValueError("lr, weight_decay and kl_weight must be finite, and not negative")
         if not (all(0 <= beta < 1 for beta in betas) and 1e-12 <= eps <= 1):
             raise ValueError("betas must lie in [0, 1), and eps in [1e-12, 1]")
         self._layers: list[Layer] = []
+        # Each parameter's steps, not counting replays, which advance all alike.
+        self._steps: dict[Tensor, int] = {}
         if isinstance(params, nn.Module):
             self._layers = [layer for layer in distinct_layers(params) if layer._spreads]
             params = params.parameters()
@@ -51,8 +57,21 @@ class Adam(torch.optim.Optimizer):
             },
         )
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self.param_groups[-1] = Group(self.param_groups[-1])
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_layers": self._layers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # What another optimiser's state lacks, such as `kl_weight`, stays as it is.
+        earlier = self.__dict__.get("param_groups", state["param_groups"])
+        groups = [Group(old | new) for old, new in zip(earlier, state["param_groups"], strict=True)]
+        super().__setstate__(state | {"param_groups": groups, "_steps": {}})
+        for parameter, own in self.state.items():
+            if own:
+                self._start_counting(parameter, int(own["step"]))
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -63,73 +82,99 @@ class Adam(torch.optim.Optimizer):
                 self._step_group(group)
         return loss
 
-    def _step_group(self, group: dict[str, Any]) -> None:
-        waiting = dict.fromkeys(own for own in group["params"] if own.grad is not None)
-        if group.get("kl_weight") and not self._layers:
+    def _step_group(self, group: Group) -> None:
+        moving = [own for own in group["params"] if own.grad is not None]
+        if not self._layers and (isinstance(group["kl_weight"], Tensor) or group["kl_weight"]):
             raise ValueError(
                 "kl_weight needs the model itself, with sparse_vd layers, not its parameters"
             )
-        for own in waiting:
-            if own.dtype != torch.float32 or own.grad.is_sparse:
-                raise TypeError("sparse_vd's Adam needs float32 parameters and dense gradients")
-            if own.is_cuda and torch.cuda.is_current_stream_capturing():
-                raise RuntimeError(
-                    "sparse_vd's Adam counts its steps on the host, so no graph can capture it"
-                )
-        for layer in self._layers if group.get("kl_weight") else ():
-            slots = [own for own in layer.slots() if own is not None]
-            if any(own in waiting for own in slots):
-                self._step(slots, group, layer, [own in waiting for own in slots])
-                for own in slots:
-                    waiting.pop(own, None)
-        for own in waiting:
-            self._step([own], group, None, [True])
+        if any(own.dtype != torch.float32 or own.grad.is_sparse for own in moving):
+            raise TypeError("sparse_vd's Adam needs float32 parameters and dense gradients")
+        for own in moving:
+            if not self.state[own]:
+                self._start(own)
 
-    def _step(
-        self,
-        parameters: list[Tensor],
-        group: dict[str, Any],
-        layer: Layer | None,
-        moving: list[bool],
+        # A replay may have a KL weight that its capture lacks, so layers always take that way.
+        waiting = dict.fromkeys(moving)
+        for layer in self._layers:
+            slots = [own for own in layer.slots() if own is not None]
+            if own_moving := [own for own in slots if own in waiting]:
+                self._step_layer(group, layer, slots, own_moving)
+            for own in own_moving:
+                del waiting[own]
+        for own in waiting:
+            self._launch(group, None, [self._tensors(own)], own)
+
+        torch.autograd.graph.increment_version(moving)
+        for own in moving:
+            self._steps[own] += 1
+            if own.is_cpu:
+                self.state[own]["step"] += 1
+        if counters := [self.state[own]["step"] for own in moving if not own.is_cpu]:
+            torch._foreach_add_(counters, 1)
+
+    def _step_layer(
+        self, group: Group, layer: Layer, slots: list[Tensor], moving: list[Tensor]
     ) -> None:
-        # The part of a layer that is frozen takes its step on a copy.
-        originals = [
-            self._tensors(own)
-            if moves
-            else [own.clone(), *(torch.zeros_like(own) for _ in range(3))]
-            for own, moves in zip(parameters, moving, strict=True)
-        ]
+        """One pass for the parameters of each step count. The others stand in as copies."""
+        cohorts: dict[int, list[Tensor]] = {}
+        for own in moving:
+            cohorts.setdefault(self._steps[own], []).append(own)
+        is_whole = len(cohorts) == 1 and len(moving) == len(slots)
+        before = slots if is_whole else [own.clone() for own in slots]
+        for cohort in cohorts.values():
+            members = set(cohort)
+            tensors = [
+                self._tensors(own)
+                if own in members
+                else [value.clone(), *(torch.zeros_like(own) for _ in range(3))]
+                for own, value in zip(slots, before, strict=True)
+            ]
+            self._launch(group, layer, tensors, cohort[0])
+
+    def _launch(
+        self, group: Group, layer: Layer | None, originals: list[list[Tensor]], counted: Tensor
+    ) -> None:
+        """Steps a layer, or a lone tensor, with the step count of `counted`."""
         working = [list(map(adjacent, tensors)) for tensors in originals]
-        states = [self.state[own] for own, moves in zip(parameters, moving, strict=True) if moves]
-        betas = (float(group["betas"][0]), float(group["betas"][1]))
-        settings = (
-            float(group["lr"]),
-            betas,
-            group["eps"],
-            group["weight_decay"],
-            int(states[0]["step"]),
-        )
         addresses = [list(map(flat, tensors)) for tensors in working]
-        with place_of(parameters[0], (own for tensors in working for own in tensors)) as place:
-            if layer is None:
-                _native.adam(place, addresses[0], settings)
+        count = self.state[counted]["step"]
+        with place_of(counted, (own for tensors in working for own in tensors)) as place:
+            if counted.is_cpu:
+                live, index = None, int(count)
+                rate, kl_weight = float(group["lr"]), float(group["kl_weight"])
             else:
-                _ops.compiled(layer._config, ()).native.adam(
-                    place, addresses, settings, group["kl_weight"]
-                )
+                rates = group.on(counted.device)
+                live = [own.data_ptr() for own in (count, rates["lr"], rates["kl_weight"])]
+                index, rate, kl_weight = 0, 1.0, 1.0
+            betas = (float(group["betas"][0]), float(group["betas"][1]))
+            settings = (rate, betas, group["eps"], group["weight_decay"], index)
+            if layer is None:
+                _native.adam(place, addresses[0], settings, live)
+            else:
+                native = _ops.compiled(layer._config, ()).native
+                native.adam(place, addresses, settings, kl_weight, live)
         for tensors, copies in zip(originals, working, strict=True):
             for original, copy in zip(tensors, copies, strict=True):
                 if copy is not original:
                     original.copy_(copy)
-        torch.autograd.graph.increment_version(parameters)
-        for state in states:
-            state["step"] += 1
+
+    def _start(self, parameter: Tensor) -> None:
+        if is_capturing(parameter.device):
+            raise RuntimeError(
+                "every replay would clear Adam's moments; take one step before the capture"
+            )
+        self.state[parameter].update(
+            exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter)
+        )
+        self._start_counting(parameter, 0)
+
+    def _start_counting(self, parameter: Tensor, steps: int) -> None:
+        """A GPU counts in its own memory."""
+        self._steps[parameter] = steps
+        self.state[parameter]["step"] = steps if parameter.is_cpu else parameter.new_full((), steps)
 
     def _tensors(self, parameter: Any) -> list[Tensor]:
         """A parameter, its gradient and its moments."""
         state = self.state[parameter]
-        if not state:
-            state.update(
-                step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter)
-            )
         return [parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"]]
