@@ -26,10 +26,15 @@ need_nvcc() {
             return
         fi
     done
+    need_pinned_nvcc
+    export NVCC=$PWD/target/cuda/nvidia/cu13/bin/nvcc
+}
+
+# Installs the compiler that the wheel is built with in target/cuda.
+need_pinned_nvcc() {
     local pins
     mapfile -t pins < <(grep -o 'nvidia-[a-z-]*==[0-9.]*' bindings/python/pyproject.toml)
     install target/cuda --no-deps "${pins[@]}"
-    export NVCC=$PWD/target/cuda/nvidia/cu13/bin/nvcc
 }
 
 # Puts PyTorch (several GB) and what its tests use on PYTHONPATH.
