@@ -95,7 +95,7 @@ DEVICE void score_each_in_teams(const ScoreParams& p, Score term) {
   for_each_element<kTeam>(p.outputs.rows, 1, [&](uint32_t row, uint32_t) {
     float loss = 0.0f, error = 0.0f;
     for (uint32_t col = 8 * member; col < p.outputs.cols; col += 8 * kTeam) {
-      const Ragged octet(row, col, min(p.outputs.cols - col, 8u));
+      const Ragged<8> octet(row, col, min(p.outputs.cols - col, 8u));
       Octet outputs, targets, log_variances, gradients, shares;
       at_place(aligned, octet, [&](auto place) {
         outputs = place.read(p.outputs);

@@ -1,12 +1,18 @@
 // From a product's sums to its outputs, for both mainloops.
 //
 // The sums pass through shared memory. Registers cannot be indexed, so that lets the epilogue be a
-// loop; and it gives each lane eight adjacent columns, for 16-byte accesses. A warp finishes a
-// column of patches, eight rows at a time: lane 4r + q has columns 8q to 8q + 7 of row r.
+// loop; and it gives each lane adjacent columns, for 16-byte accesses. A warp finishes a column of
+// patches in turns. In each, a lane has `kWidth` columns of one row, so the warp has `kWidth` rows.
 #pragma once
 
 #include "octet.cuh"
 #include "product.cuh"
+
+// Where this lane's values lie in a turn.
+template <int kWidth>
+struct Share {
+  uint32_t row = threadIdx.x % 32 * kWidth / 32, col = threadIdx.x * kWidth % 32;
+};
 
 // `kPatches` of 16 rows by 32 sums, one below the other, for each product in turn.
 template <int kProducts, int kPatches>
@@ -33,14 +39,15 @@ struct Staging {
     }
   }
 
-  // This lane's octet of the eight rows from `8 * turn` on.
-  DEVICE Octet read(int product, uint32_t turn) const {
-    const uint32_t lane = threadIdx.x % 32;
-    Stored<kF32> sums;
+  // This lane's share of the turn that starts at `row`.
+  template <int kWidth>
+  DEVICE Floats<kWidth> read(int product, uint32_t row) const {
+    const Share<kWidth> share;
+    Stored<kF32, kWidth> sums;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t own = base + offset(lane / 4, lane % 4 * 2 + half);
-      ptx::load_shared(&sums.words[4 * half], own + product * kProductBytes + turn * 8 * kRowBytes);
+    for (int i = 0; i < kWidth; i += 4) {
+      const uint32_t own = base + offset(share.row, (share.col + i) / 4);
+      ptx::load_shared(&sums.words[i], own + product * kProductBytes + row * kRowBytes);
     }
     return sums.widened();
   }
@@ -54,26 +61,30 @@ struct Staging {
 
 // Runs an op's epilogue on the column of patches at (`row0`, `col0`). The whole warp calls it.
 //
-// The source gives the sums, `kTurns` times eight rows. It may lack some turns, and may take over
-// the storing of the outputs. Loads run ahead of their use by as much as `kRegisters` can hold.
-template <class Op, int kTurns, int kRegisters, class Source>
+// The source gives the sums of `kRows` rows. It may lack some patches, and may take over the storing
+// of the outputs. Loads run ahead of their use by as much as `kRegisters` can hold.
+template <class Op, int kRows, int kRegisters, class Source>
 DEVICE void finish_column(const typename Op::Params& p, uint32_t row0, uint32_t col0,
                           Source& source) {
   using Epilogue = typename Op::Epilogue;
   using Inputs = typename Epilogue::Inputs;
+  constexpr int kWidth = Op::kWidth;
   constexpr int kFit = std::is_empty_v<Inputs> ? 1 : 4 * kRegisters / int(sizeof(Inputs));
-  constexpr int kAhead = kFit >= 4 && kTurns >= 4 ? 4 : kFit >= 2 ? 2 : 1;
+  constexpr int kAhead = kFit >= 4 && kRows >= 4 * kWidth ? 4 : kFit >= 2 ? 2 : 1;
+  constexpr int kRowsAhead = kAhead * kWidth;
 
   const uint32_t rows = Op::rows(p), cols = Op::cols(p);
   if (row0 >= rows || col0 >= cols) return;
-  const uint32_t turns = min((rows - row0 + 7) / 8, uint32_t{kTurns});
-  const uint32_t first_row = row0 + threadIdx.x % 32 / 4;
-  const uint32_t col = col0 + threadIdx.x % 4 * 8;
-  const uint32_t count = col < cols ? min(cols - col, 8u) : 0;
+  const uint32_t height = min(rows - row0, uint32_t{kRows});
+  const Share<kWidth> share;
+  const uint32_t first_row = row0 + share.row, col = col0 + share.col;
+  const uint32_t count = col < cols ? min(cols - col, uint32_t{kWidth}) : 0;
   const bool aligned = Epilogue::is_aligned(p);
+  // A turn goes by its first row within the column.
   const auto at_turn = [&](uint32_t turn, auto visit) {
-    const uint32_t row = first_row + 8 * turn;
-    const Ragged place(row, col, row < rows && source.holds(turn) ? count : 0);
+    const uint32_t row = first_row + turn;
+    const bool is_wanted = row < rows && source.holds(turn);
+    const Ragged<kWidth> place(row, ptx::opaque(col), ptx::opaque(is_wanted ? count : 0));
     if constexpr (Op::kOnMatrices) {
       at_place(aligned, place, visit);
     } else {
@@ -87,21 +98,31 @@ DEVICE void finish_column(const typename Op::Params& p, uint32_t row0, uint32_t 
       at_turn(turn, [&](auto place) { to = Epilogue::load(p, place); });
   };
 #pragma unroll
-  for (int i = 0; i < kAhead; ++i) load(inputs[i], i);
-  const Epilogue epilogue(p, Ragged(0, col, count));
+  for (int i = 0; i < kAhead; ++i) load(inputs[i], i * kWidth);
+  const Epilogue epilogue(p, Ragged<kWidth>(0, col, count));
+  // Inputs that do not fit twice are at least brought to L2 in time, 16 rows at once.
+  const auto prefetch = [&](uint32_t from) {
+    if constexpr (Op::kPrefetches && kAhead == 1) {
+      const uint32_t lane = threadIdx.x % 32;
+      if (lane < 16 && from + lane < height)
+        Epilogue::prefetch(p, row0 + from + lane, ptx::opaque(col0));
+    }
+  };
+  prefetch(0);
 
 #pragma unroll 1
-  for (uint32_t first = 0; first < turns; first += kAhead) {
+  for (uint32_t first = 0; first < height; first += kRowsAhead) {
     source.begin(first);
+    if (first % 16 == 0) prefetch(first + 16);
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
-      const uint32_t turn = first + i;
-      const Octet sums = source.read(0, turn);
-      const Octet second = Op::Left::kProducts == 2 ? source.read(1, turn) : sums;
-      const auto outputs = epilogue.compute(p, first_row + 8 * turn, inputs[i], sums, second);
+      const uint32_t turn = first + i * kWidth;
+      const auto sums = source.template read<kWidth>(0, turn);
+      const auto second = Op::Left::kProducts == 2 ? source.template read<kWidth>(1, turn) : sums;
+      const auto outputs = epilogue.compute(p, first_row + turn, inputs[i], sums, second);
       if (!source.keeps(turn, outputs))
         at_turn(turn, [&](auto place) { Epilogue::store(p, place, outputs); });
-      if (kAhead < kTurns && first + kAhead < turns) load(inputs[i], turn + kAhead);
+      if (kRowsAhead < kRows && first + kRowsAhead < height) load(inputs[i], turn + kRowsAhead);
     }
   }
 }

@@ -26,7 +26,7 @@
 
 constexpr int kExtent = 128, kGroupThreads = 128, kBox = 64, kBoxBytes = 2 * kBox * kBox;
 constexpr int kTileBytes = 2 * kBoxBytes;
-constexpr int kProducerRegisters = 24, kConsumerRegisters = 192, kFinisherRegisters = 104;
+constexpr int kProducerRegisters = 32, kConsumerRegisters = 192, kFinisherRegisters = 96;
 static_assert(2 * kBox == kHopperDepthBytes);
 static_assert(kProducerRegisters + 2 * kConsumerRegisters + kFinisherRegisters ==
               4 * kHopperRegisters);
@@ -94,8 +94,12 @@ struct HandedColumn {
   uint32_t mapped_outputs;
 
   DEVICE void begin(uint32_t) const {}
-  DEVICE Octet read(int product, uint32_t turn) const { return column.read(product, turn); }
-  DEVICE bool holds(uint32_t turn) const { return ptx::load_shared(memory.is_handed(turn / 2)); }
+  DEVICE bool holds(uint32_t turn) const { return ptx::load_shared(memory.is_handed(turn / 16)); }
+
+  template <int kWidth>
+  DEVICE Floats<kWidth> read(int product, uint32_t turn) const {
+    return column.template read<kWidth>(product, turn);
+  }
 
   template <class Outputs>
   DEVICE bool keeps(uint32_t, const Outputs&) const {
@@ -106,7 +110,7 @@ struct HandedColumn {
   DEVICE bool keeps(uint32_t turn, const Activations<kCount>& outputs) const {
     if (mapped_outputs == 0) return false;
     const uint32_t lane = threadIdx.x % 32;
-    const uint32_t place = OutputBox::offset(lane / 4, lane % 4) + turn * 8 * OutputBox::kRowBytes;
+    const uint32_t place = OutputBox::offset(lane / 4, lane % 4) + turn * OutputBox::kRowBytes;
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
@@ -122,7 +126,7 @@ struct HandedColumn {
     if (threadIdx.x % 32 != 0) return;
 #pragma unroll 1
     for (uint32_t patch = 0; patch < kExtent / 16 && row0 + 16 * patch < size.x; ++patch) {
-      if (!holds(2 * patch)) continue;
+      if (!holds(16 * patch)) continue;
       const uint32_t box = patch * OutputBox::kBytes, row = row0 + 16 * patch;
       ptx::store_box(&maps.outputs[0], row, col0, output(0) + box);
       if (mapped_outputs == 2) ptx::store_box(&maps.outputs[1], row, col0, output(1) + box);
@@ -346,7 +350,7 @@ struct Hopper {
     for_each_work(schedule, [&](const Work& work) {
       const uint32_t col0 = work.col0 + 32 * warp;
       ptx::wait_for_barrier(memory.handed(), tiles++ % 2);
-      finish_column<Op, kExtent / 8, 40>(p, work.row0, col0, source);
+      finish_column<Op, kExtent, 32>(p, work.row0, col0, source);
       if (!Op::kTotals) source.store(maps, work.row0, col0, {Op::rows(p), Op::cols(p)});
       arrive_as_warp(memory.drained());
     });

@@ -68,20 +68,22 @@ struct ImageRow<Patches> : ImageRow<Planes> {
   }
 };
 
+template <int kWidth>
 template <DType kType>
-DEVICE Stored<kType> Ragged::fetch(const Planes& m) const {
+DEVICE Stored<kType, kWidth> Ragged<kWidth>::fetch(const Planes& m) const {
   const ImageRow<Planes> from(m, row);
-  return Stored<kType>::gather([&](int i) -> uint32_t {
+  return Stored<kType, kWidth>::gather([&](int i) -> uint32_t {
     uint32_t index;
     return from.find(col + i, index) ? from.element<typename Stored<kType>::Element>(index) : 0;
   });
 }
 
+template <int kWidth>
 template <DType kType>
-DEVICE void Ragged::put(const Planes& m, const Stored<kType>& stored) const {
+DEVICE void Ragged<kWidth>::put(const Planes& m, const Stored<kType, kWidth>& stored) const {
   const ImageRow<Planes> to(m, row);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
+  for (int i = 0; i < kWidth; ++i) {
     if (uint32_t index; to.find(col + i, index))
       to.element<typename Stored<kType>::Element>(index) = stored.element(i);
   }

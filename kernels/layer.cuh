@@ -8,7 +8,7 @@
 //
 // `Plain` has no second product: it serves the mean, and a shared sample of the weights.
 //
-// An epilogue is made once for a lane's eight columns. For each row, `load` starts reading its
+// An epilogue is made once for a lane's `kWidth` columns. For each row, `load` starts reading its
 // inputs, `compute` joins them with the sums, and `store` writes the outputs; see epilogue.cuh.
 #pragma once
 
@@ -52,6 +52,10 @@ struct Product {
   static constexpr bool kTotals = false;
   // Whether no term of the second product is negative.
   static constexpr bool kSecondIsVariance = false;
+  // The adjacent outputs that a lane finishes together.
+  static constexpr int kWidth = 8;
+  // Whether the epilogue has a `prefetch`.
+  static constexpr bool kPrefetches = false;
 };
 
 // Outputs with a row for each example: y and r, or dx.
@@ -84,7 +88,7 @@ struct Forward : Product<E, S, P> {
     Octet bias;
     Philox philox;
 
-    DEVICE Epilogue(const Params& p, const Ragged& columns) : col(columns.col), philox(p.noise) {
+    DEVICE Epilogue(const Params& p, const Ragged<8>& columns) : col(columns.col), philox(p.noise) {
       at_place(p.bias.aligned, columns, [&](auto place) { bias = place.read_or_zeros(p.bias); });
     }
 
@@ -141,7 +145,7 @@ struct BackwardInput : Product<E, S, P> {
     };
     using Outputs = Activations<1>;
 
-    DEVICE Epilogue(const Params&, const Ragged&) {}
+    DEVICE Epilogue(const Params&, const Ragged<8>&) {}
 
     static DEVICE bool is_aligned(const Params& p) { return all_aligned(p.x, p.input_signs, p.dx); }
 
@@ -176,6 +180,7 @@ struct OverBatch : Product<E, S, P> {
   using Left = Side<Rows::kAcrossDepth, E::kGradient, decltype(Params::g)>;
   using Right = Side<Rows::kAcrossDepth, E::kInput, decltype(Params::x)>;
   static constexpr bool kOnMatrices = true, kTotals = true;
+  static constexpr int kWidth = 4;
 
   static DEVICE Left left(const Params& p) { return {p.g, p.r}; }
   static DEVICE Right right(const Params& p) { return {p.x, p.input_signs}; }
@@ -193,19 +198,19 @@ struct OverBatch : Product<E, S, P> {
   // LRT's second product is `ds` itself. A sample of the weights multiplies it by `weight_r`, which
   // the mean lacks.
   struct SampleFactor {
-    Stored<P::OfNoise::kType> weight_r;
+    Stored<P::OfNoise::kType, kWidth> weight_r;
 
     template <class Place>
     DEVICE void load(const Params& p, const Place& place) {
       weight_r = {};
       if (present(p.weight_r)) weight_r = place.template fetch<P::OfNoise::kType>(p.weight_r);
     }
-    DEVICE Octet ds(const Octet& second) const { return second * weight_r.widened(); }
+    DEVICE Quad ds(const Quad& second) const { return second * weight_r.widened(); }
   };
   struct NoFactor {
     template <class Place>
     DEVICE void load(const Params&, const Place&) {}
-    DEVICE Octet ds(const Octet& second) const { return second; }
+    DEVICE Quad ds(const Quad& second) const { return second; }
   };
   using Factor = std::conditional_t<E::kIsLrt, NoFactor, SampleFactor>;
 };
@@ -216,13 +221,13 @@ struct BackwardWeight : OverBatch<E, S, P> {
 
   struct Epilogue {
     struct Outputs {
-      Octet dw, ds;
+      Quad dw, ds;
     };
     struct Inputs : OverBatch<E, S, P>::Factor {
       Outputs earlier;
     };
 
-    DEVICE Epilogue(const Params&, const Ragged&) {}
+    DEVICE Epilogue(const Params&, const Ragged<4>&) {}
 
     static DEVICE bool is_aligned(const Params& p) { return all_aligned(p.weight_r, p.dw, p.ds); }
 
@@ -234,8 +239,8 @@ struct BackwardWeight : OverBatch<E, S, P> {
       return inputs;
     }
 
-    DEVICE Outputs compute(const Params&, uint32_t, const Inputs& inputs, const Octet& dw,
-                           const Octet& second) const {
+    DEVICE Outputs compute(const Params&, uint32_t, const Inputs& inputs, const Quad& dw,
+                           const Quad& second) const {
       return {dw + inputs.earlier.dw, inputs.ds(second) + inputs.earlier.ds};
     }
 
@@ -250,29 +255,35 @@ struct BackwardWeight : OverBatch<E, S, P> {
 template <class E, class S, class P>
 struct BackwardUpdate : OverBatch<E, S, P> {
   using Params = typename S::WeightParams;
+  static constexpr bool kPrefetches = true;
 
   struct Epilogue {
     struct Inputs : OverBatch<E, S, P>::Factor {
-      PosteriorState state;
+      PosteriorState<4> state;
     };
-    using Outputs = SteppedPosterior;
+    using Outputs = SteppedPosterior<4>;
 
     PosteriorOptimiser optimiser;
 
-    DEVICE Epilogue(const Params& p, const Ragged&) : optimiser(p.update) {}
+    DEVICE Epilogue(const Params& p, const Ragged<4>&) : optimiser(p.update) {}
 
     static DEVICE bool is_aligned(const Params& p) { return all_aligned(p.weight_r, p.update); }
+
+    static DEVICE void prefetch(const Params& p, uint32_t row, uint32_t col) {
+      prefetch_state(p.update.theta, row, col);
+      prefetch_state(p.update.log_sigma2, row, col);
+    }
 
     template <class Place>
     static DEVICE Inputs load(const Params& p, const Place& place) {
       Inputs inputs;
       inputs.load(p, place);
-      inputs.state = PosteriorState::read(p.update, place);
+      inputs.state = PosteriorState<4>::read(p.update, place);
       return inputs;
     }
 
-    DEVICE Outputs compute(const Params&, uint32_t, const Inputs& inputs, const Octet& dw,
-                           const Octet& second) const {
+    DEVICE Outputs compute(const Params&, uint32_t, const Inputs& inputs, const Quad& dw,
+                           const Quad& second) const {
       return optimiser.step<true>(inputs.state, dw, inputs.ds(second));
     }
 

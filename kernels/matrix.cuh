@@ -19,7 +19,7 @@ DEVICE bool all_aligned(const Operands&... operands) {
 
 template <class T = float>
 DEVICE T& at(const Matrix& m, uint32_t row, uint32_t col) {
-  return reinterpret_cast<T*>(m.data + row * m.pitch)[col];
+  return *reinterpret_cast<T*>(m.data + col * sizeof(T) + row * m.pitch);
 }
 
 // Two values of a 16-bit type.

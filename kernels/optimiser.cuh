@@ -1,4 +1,4 @@
-// The optimiser's step, on an octet of any tensor and on one of Sparse VD's weights.
+// The optimiser's step, on a lane's share of any tensor, and of Sparse VD's weights.
 #pragma once
 
 #include "octet.cuh"
@@ -50,9 +50,16 @@ DEVICE bool is_aligned(const PosteriorStep& p) {
   return all_aligned(p.theta, p.log_sigma2, p.w, p.s);
 }
 
-// An octet of a parameter, with its moments.
+DEVICE void prefetch_state(const Parameter& p, uint32_t row, uint32_t col) {
+  ptx::prefetch_line(&at(p.value, row, col));
+  ptx::prefetch_line(&at(p.first_moment, row, col));
+  if (present(p.second_moment)) ptx::prefetch_line(&at(p.second_moment, row, col));
+}
+
+// Values of a parameter, with their moments.
+template <int kWidth>
 struct State {
-  Octet value, first, second;
+  Floats<kWidth> value, first, second;
 
   template <class Place>
   static DEVICE State read(const Parameter& p, const Place& place) {
@@ -71,13 +78,14 @@ struct State {
   }
 };
 
-// An octet of Sparse VD's weights.
+// The same for Sparse VD's weights.
+template <int kWidth>
 struct PosteriorState {
-  State theta, log_sigma2;
+  State<kWidth> theta, log_sigma2;
 
   template <class Place>
   static DEVICE PosteriorState read(const PosteriorStep& p, const Place& place) {
-    return {State::read(p.theta, place), State::read(p.log_sigma2, place)};
+    return {State<kWidth>::read(p.theta, place), State<kWidth>::read(p.log_sigma2, place)};
   }
 
   template <class Place>
@@ -88,8 +96,9 @@ struct PosteriorState {
 };
 
 // The same after a step, with the next operands.
-struct SteppedPosterior : PosteriorState {
-  Octet w, s;
+template <int kWidth>
+struct SteppedPosterior : PosteriorState<kWidth> {
+  Floats<kWidth> w, s;
 };
 
 // The KL's gradients, the optimiser and the next operands.
@@ -103,12 +112,12 @@ struct PosteriorOptimiser {
         cutoff(p.cutoff) {}
 
   // With `kChain` the gradients are those of the operands, and else those of the parameters.
-  template <bool kChain>
-  DEVICE SteppedPosterior step(const PosteriorState& state, const Octet& first,
-                               const Octet& second) const {
-    SteppedPosterior next{state};
+  template <bool kChain, int kWidth>
+  DEVICE SteppedPosterior<kWidth> step(const PosteriorState<kWidth>& state, const Floats<kWidth>& first,
+                               const Floats<kWidth>& second) const {
+    SteppedPosterior<kWidth> next{state};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < kWidth; ++i) {
       const Weight before(state.theta.value.values[i], state.log_sigma2.value.values[i]);
       const float2 of_data = kChain ? before.chain(cutoff, first.values[i], second.values[i])
                                     : make_float2(first.values[i], second.values[i]);

@@ -15,7 +15,7 @@ struct Matrix {
   uint32_t rows;
   uint32_t cols;
   DType dtype;
-  uint16_t aligned;  // whether it has elements, and every row starts on a multiple of 16 bytes
+  uint16_t aligned;  // whether it has elements, rows on multiples of 16 bytes, and a 32-bit pitch
   uint8_t written, element_bytes;  // for the host, which orders the kernels of a graph by them
 };
 

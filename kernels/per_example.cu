@@ -3,14 +3,14 @@
 // No operand is shared between examples, so tensor cores cannot help, and the time goes into
 // making B x N x K normal values. They exist only in registers, and each kernel makes them again.
 //
-// Blocks have 256 threads. A warp covers 32 columns of the weights with each of its eight quads,
-// one octet a lane. The quads take different examples, or in backward_input different rows.
+// Blocks have 256 threads. A warp covers 32 columns of the weights with each of its eight teams of four lanes,
+// one octet a lane. The teams take different examples, or in backward_input different rows.
 
 #include "activation.cuh"
 #include "optimiser.cuh"
 #include "philox.cuh"
 
-DEVICE uint32_t quad() { return threadIdx.x % 32 / 4; }
+DEVICE uint32_t team() { return threadIdx.x % 32 / 4; }
 
 // This lane's first column in a span of 32.
 DEVICE uint32_t octet_col(uint32_t span) { return span * 32 + threadIdx.x % 4 * 2; }
@@ -34,11 +34,11 @@ struct WeightNoise {
   }
 };
 
-DEVICE float sum_quads(float value) { return sum_lanes<32, 4>(value); }
+DEVICE float sum_teams(float value) { return sum_lanes<32, 4>(value); }
 
-DEVICE Octet sum_quads(Octet octet) {
+DEVICE Octet sum_teams(Octet octet) {
 #pragma unroll
-  for (float& value : octet.values) value = sum_quads(value);
+  for (float& value : octet.values) value = sum_teams(value);
   return octet;
 }
 
@@ -46,7 +46,7 @@ DEVICE Octet sum_quads(Octet octet) {
 KERNEL forward(const ForwardParams p) {
   const WeightNoise noise(p.noise);
   for_each_element<32>(p.w.rows, (p.x.rows + 7) / 8, [&](uint32_t n, uint32_t group) {
-    const uint32_t b = group * 8 + quad();
+    const uint32_t b = group * 8 + team();
     Octet sums = {};
     for (uint32_t col = octet_col(0); b < p.x.rows && col < p.x.cols; col += 32) {
       sums = sums + Spaced(b, col).read_any(p.x) * noise.sample(p.w, p.s, b, Spaced(n, col));
@@ -66,11 +66,11 @@ KERNEL backward_input(const BackwardInputParams p) {
   for_each_element<32>(p.x.rows, (p.x.cols + 31) / 32, [&](uint32_t b, uint32_t span) {
     const uint32_t col = octet_col(span);
     Octet dx = {};
-    for (uint32_t n = quad(); n < p.w.rows; n += 8) {
+    for (uint32_t n = team(); n < p.w.rows; n += 8) {
       dx = dx + noise.sample(p.w, p.s, b, Spaced(n, col)) * load(p.g, b, n);
     }
-    dx = sum_quads(dx);
-    if (quad() != 0) return;
+    dx = sum_teams(dx);
+    if (team() != 0) return;
     activate_backward(p.input_activation, Spaced(b, col).read_any(p.x), dx);
     Spaced(b, col).write_any(p.dx, dx);
   });
@@ -84,8 +84,8 @@ DEVICE void finish_weights(const BackwardWeightParams& p, const Spaced& place, c
     place.write(p.ds, p.accumulate ? ds + place.read(p.ds) : ds);
     return;
   }
-  const PosteriorState state = PosteriorState::read(p.update, place);
-  const SteppedPosterior next = PosteriorOptimiser(p.update).step<true>(state, dw, ds);
+  const auto state = PosteriorState<8>::read(p.update, place);
+  const auto next = PosteriorOptimiser(p.update).step<true>(state, dw, ds);
   next.write(p.update, place);
   place.write_any(p.update.w, next.w);
   place.write_any(p.update.s, next.s);
@@ -100,16 +100,16 @@ KERNEL backward_weight(const BackwardWeightParams p) {
     const Octet s = weights.read_any(p.s);
     Octet dw = {}, ds = {};
     float db = 0.0f;
-    for (uint32_t b = quad(); b < p.x.rows; b += 8) {
+    for (uint32_t b = team(); b < p.x.rows; b += 8) {
       const float g = load(p.g, b, n);
       const Octet gradient = Spaced(b, col).read_any(p.x) * g;
       db += g, dw = dw + gradient;
       ds = ds + gradient * noise.of(s, b, weights).r;
     }
-    db = sum_quads(db), dw = sum_quads(dw), ds = sum_quads(ds);
-    // Every quad has read the variances by now, and the update may replace them.
+    db = sum_teams(db), dw = sum_teams(dw), ds = sum_teams(ds);
+    // Every team has read the variances by now, and the update may replace them.
     __syncwarp();
-    if (quad() != 0) return;
+    if (team() != 0) return;
     finish_weights(p, weights, dw, ds);
     if (col == 0) finish_bias(p, n, db);
   });

@@ -102,6 +102,8 @@ struct Portable {
   static constexpr int kStageBytes = Left::kBytes + Right::kBytes;
   static constexpr int kStages = kRingBytes / kStageBytes;
   static constexpr bool kCarries = Op::kSecondIsVariance && std::is_same_v<Precision, Tf32>;
+  // With few warps, the epilogue's loads must run further ahead.
+  static constexpr int kInputRegisters = kExtent == 64 ? 56 : 112;
   static_assert(kStages >= 3);
   using WarpSums = Sums<kProducts, kPatches, Op::kTotals>;
 
@@ -122,7 +124,7 @@ struct Portable {
     __syncthreads();
     if (!sums.combine(schedule, work, warp(), kWarps)) return;
     Source source(sums, ring);
-    finish_column<Op, 2 * kPatches, 104>(p, work.row0 + warp_row(), work.col0 + warp_col(), source);
+    finish_column<Op, 16 * kPatches, kInputRegisters>(p, work.row0 + warp_row(), work.col0 + warp_col(), source);
     if constexpr (Op::kTotals) {
       if (work.col0 == 0) Op::finish_totals(p, work.row0 + totals_row(), sums);
     }
@@ -240,14 +242,16 @@ struct Portable {
     }
 
     DEVICE void begin(uint32_t turn) const {
-      if (kPatches == kStaged || turn != 4) return;
+      if (kPatches == kStaged || turn != 32) return;
       __syncwarp();
       staging.write(0, sums, kPatches - 1);
       __syncwarp();
     }
 
-    DEVICE Octet read(int product, uint32_t turn) const {
-      return staging.read(product, kPatches > kStaged && turn >= 6 ? turn - 6 : turn);
+    template <int kWidth>
+    DEVICE Floats<kWidth> read(int product, uint32_t turn) const {
+      const bool is_fourth = kPatches > kStaged && turn >= 48;
+      return staging.template read<kWidth>(product, is_fourth ? turn - 48 : turn);
     }
 
     DEVICE bool holds(uint32_t) const { return true; }

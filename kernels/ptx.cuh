@@ -15,6 +15,13 @@ DEVICE uint32_t thread_index() {
   return index;
 }
 
+// The same value, of which the compiler can assume nothing. So it does not work out addresses from
+// it ahead of a loop, and hold them in registers.
+DEVICE uint32_t opaque(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 #define UNARY(name, instruction)                             \
   DEVICE float name(float x) {                               \
     float result;                                            \
@@ -51,19 +58,41 @@ DEVICE uint2 multiply_wide(uint32_t a, uint32_t b) {
   return words;
 }
 
-// Four words. Written in C++, these would be merged with the narrow accesses of another branch.
-DEVICE void load_global(uint32_t* r, const void* from) {
-  asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "l"(from)
-               : "memory");
+DEVICE uint64_t add_product(uint64_t sum, uint32_t a, uint32_t b) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(sum) : "r"(a), "r"(b));
+  return sum;
 }
 
-DEVICE void store_global(void* to, const uint32_t* r) {
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(r[0]), "r"(r[1]),
-               "r"(r[2]), "r"(r[3])
-               : "memory");
+// Two, four or eight words. Written in C++, these would be merged with the narrow accesses of
+// another branch.
+template <int kWords>
+DEVICE void load_global(uint32_t (&r)[kWords], uint64_t from) {
+  if constexpr (kWords == 2) {
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(r[0]), "=r"(r[1]) : "l"(from) : "memory");
+  }
+#pragma unroll
+  for (int i = 0; i + 4 <= kWords; i += 4) {
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[i]), "=r"(r[i + 1]), "=r"(r[i + 2]), "=r"(r[i + 3])
+                 : "l"(from + 4 * i)
+                 : "memory");
+  }
 }
+
+template <int kWords>
+DEVICE void store_global(uint64_t to, const uint32_t (&r)[kWords]) {
+  if constexpr (kWords == 2) {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(r[0]), "r"(r[1]) : "memory");
+  }
+#pragma unroll
+  for (int i = 0; i + 4 <= kWords; i += 4) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + 4 * i),
+                 "r"(r[i]), "r"(r[i + 1]), "r"(r[i + 2]), "r"(r[i + 3])
+                 : "memory");
+  }
+}
+
+DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 // Starts copying 4 or 16 bytes, of which the first `valid` come from `from` and the rest are zeros.
 template <int kBytes>

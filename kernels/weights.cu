@@ -1,7 +1,7 @@
 // The passes that visit each weight once: operands, KL and optimiser.
 //
-// Blocks have 256 threads, and a thread takes every octet a whole grid apart. It starts all of an
-// octet's loads before it uses any. Sums run in an order that the shape alone decides, with no
+// Blocks have 256 threads, and a thread takes every octet or quad a whole grid apart. It starts all
+// of its loads before it uses any. Sums run in an order that the shape alone decides, with no
 // atomics. Each form of variance, and each prior with it, has kernels of its own.
 
 #include "families.cuh"
@@ -12,7 +12,7 @@ template <Variance kVariance>
 struct Weights {
   Octet theta, spread, first = {}, second = {};
 
-  DEVICE Weights(const PosteriorParams& p, const Ragged& octet, bool reads_outputs) {
+  DEVICE Weights(const PosteriorParams& p, const Ragged<8>& octet, bool reads_outputs) {
     at_place(is_aligned(p), octet, [&](auto place) {
       theta = place.read(p.theta);
       if (kVariance == kTied && p.spread.cols == 1) {
@@ -43,7 +43,7 @@ struct Weights {
     }
   }
 
-  DEVICE void write_gradients(const PosteriorParams& p, const Ragged& octet) const {
+  DEVICE void write_gradients(const PosteriorParams& p, const Ragged<8>& octet) const {
     at_place(is_aligned(p), octet, [&](auto place) {
       if (present(p.first)) place.write(p.first, first);
       place.write(p.second, second);
@@ -53,7 +53,7 @@ struct Weights {
 
 template <Variance kVariance>
 DEVICE void prepare(const PosteriorParams& p) {
-  for_each_octet(p.theta, [&](const Ragged& octet) {
+  for_each_run<8>(p.theta, [&](const Ragged<8>& octet) {
     Weights<kVariance> weights(p, octet, false);
     weights.change_outputs([&](auto weight, float, float) { return weight.operands(p.cutoff); });
     at_place(weights.is_aligned(p), octet, [&](auto place) {
@@ -65,7 +65,7 @@ DEVICE void prepare(const PosteriorParams& p) {
 
 template <Variance kVariance>
 DEVICE void prepare_backward(const PosteriorParams& p) {
-  for_each_octet(p.theta, [&](const Ragged& octet) {
+  for_each_run<8>(p.theta, [&](const Ragged<8>& octet) {
     Weights<kVariance> weights(p, octet, true);
     weights.change_outputs(
         [&](auto weight, float dw, float ds) { return weight.chain(p.cutoff, dw, ds); });
@@ -75,7 +75,7 @@ DEVICE void prepare_backward(const PosteriorParams& p) {
 
 template <Variance kVariance, Prior kPrior>
 DEVICE void kl_backward(const PosteriorParams& p) {
-  for_each_octet(p.theta, [&](const Ragged& octet) {
+  for_each_run<8>(p.theta, [&](const Ragged<8>& octet) {
     Weights<kVariance> weights(p, octet, p.accumulate);
     const float factor = times_live(p.factor, p.live_factor);
     weights.change_outputs([&](auto weight, float d_theta, float d_spread) {
@@ -98,7 +98,7 @@ DEVICE void kl_parts(const KlParams& params) {
   const PosteriorParams& p = params.posterior;
   double kl = 0.0;
   uint64_t kept = 0;
-  for_each_octet(p.theta, [&](const Ragged& octet) {
+  for_each_run<8>(p.theta, [&](const Ragged<8>& octet) {
     const Weights<kVariance> weights(p, octet, false);
     float octet_kl = 0.0f;
     uint32_t octet_kept = 0;
@@ -144,37 +144,37 @@ KERNEL kl_totals(const KlParams p) {
 
 KERNEL update(const UpdateParams p) {
   const bool aligned = all_aligned(p.parameter, p.gradient);
-  for_each_octet(p.gradient, [&](const Ragged& octet) {
-    State state;
-    Octet gradient;
-    at_place(aligned, octet, [&](auto place) {
-      state = State::read(p.parameter, place);
+  for_each_run<4>(p.gradient, [&](const Ragged<4>& quad) {
+    State<4> state;
+    Quad gradient;
+    at_place(aligned, quad, [&](auto place) {
+      state = State<4>::read(p.parameter, place);
       gradient = place.read(p.gradient);
     });
     const Optimiser optimiser(p.step);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 4; ++i) {
       float& value = state.value.values[i];
       state.advance(optimiser, i, fmaf(p.weight_decay, value, gradient.values[i]));
       value = ptx::min_or_nan(value, p.ceiling);
     }
-    at_place(aligned, octet, [&](auto place) { state.write(p.parameter, place); });
+    at_place(aligned, quad, [&](auto place) { state.write(p.parameter, place); });
   });
 }
 
 KERNEL update_posterior(const UpdatePosteriorParams p) {
   const bool aligned = all_aligned(p.update, p.d_theta, p.d_log_sigma2);
-  for_each_octet(p.d_theta, [&](const Ragged& octet) {
-    PosteriorState state;
-    Octet d_theta, d_log_sigma2;
-    at_place(aligned, octet, [&](auto place) {
-      state = PosteriorState::read(p.update, place);
+  for_each_run<4>(p.d_theta, [&](const Ragged<4>& quad) {
+    PosteriorState<4> state;
+    Quad d_theta, d_log_sigma2;
+    at_place(aligned, quad, [&](auto place) {
+      state = PosteriorState<4>::read(p.update, place);
       d_theta = place.read(p.d_theta);
       d_log_sigma2 = place.read(p.d_log_sigma2);
     });
-    const SteppedPosterior next =
+    const auto next =
         PosteriorOptimiser(p.update).step<false>(state, d_theta, d_log_sigma2);
-    at_place(aligned, octet, [&](auto place) {
+    at_place(aligned, quad, [&](auto place) {
       next.write(p.update, place);
       if (!present(p.update.w)) return;
       place.write_any(p.update.w, next.w);

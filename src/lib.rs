@@ -44,7 +44,9 @@ pub mod train;
 pub mod uncertainty;
 
 pub use cpu::{CpuOptions, SimdLevel};
-pub use cuda::{BorrowedStream, CudaKernels, CudaOptions, GpuPath, LiveStep, kernel_hash, kernel_ptx};
+pub use cuda::{
+    BorrowedStream, CudaKernels, CudaOptions, GpuPath, LiveStep, kernel_hash, kernel_ptx,
+};
 pub use data::{Dataset, Split};
 pub use error::{Error, Result, Version};
 pub use nn::{Architecture, Draw, Estimator, Layer, Likelihood, Method, Sequential, Spec, Tape};

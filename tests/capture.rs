@@ -5,8 +5,8 @@ use std::num::NonZero;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, DevicePtr};
 use sparse_vd::ops::{
-    BackwardUpdate, Divergence, Forward, KlBackward, Operands, Parameter, Posterior,
-    PosteriorStep, Prior, Sample, Sampled, Update, UpdatePosterior,
+    BackwardUpdate, Divergence, Forward, KlBackward, Operands, Parameter, Posterior, PosteriorStep,
+    Prior, Sample, Sampled, Update, UpdatePosterior,
 };
 use sparse_vd::{
     Activation, BorrowedStream, CudaKernels, CudaOptions, Device, LiveStep, Noise, Result, Rule,
@@ -104,7 +104,11 @@ impl Memory {
         })?;
         device.update(Update::plain(lone.parameter(), d_spread.view(), step))?;
         let update = weights.update(step, kl_weight);
-        device.update_posterior(UpdatePosterior { d_theta: y.view(), d_log_sigma2: r.view(), update })
+        device.update_posterior(UpdatePosterior {
+            d_theta: y.view(),
+            d_log_sigma2: r.view(),
+            update,
+        })
     }
 
     fn values(&self) -> Vec<f32> {
@@ -148,7 +152,9 @@ fn each_replay_takes_the_current_step_rate_kl_weight_and_noise() {
             stream.memcpy_htod(&[index], &mut salt).unwrap();
             stream.memcpy_htod(&[index as f32, rate, kl_weight], &mut rates).unwrap();
             graph.launch().unwrap();
-            stepped.step(&plain, Step { rule, learning_rate: rate.into(), index }, kl_weight).unwrap();
+            stepped
+                .step(&plain, Step { rule, learning_rate: rate.into(), index }, kl_weight)
+                .unwrap();
             for (got, wanted) in replayed.values().into_iter().zip(stepped.values()) {
                 assert!((got - wanted).abs() <= 1e-5 * wanted.abs().max(1.0), "{got} {wanted}");
             }

@@ -60,7 +60,7 @@ fn main() {
             passes("known_values"),
         ));
     }
-    for path in [GpuPath::Small, GpuPath::Large, GpuPath::Hopper] {
+    for path in [GpuPath::Tiny, GpuPath::Small, GpuPath::Large, GpuPath::Hopper] {
         let device = Device::cuda_with(0, CudaOptions { path, ..CudaOptions::default() });
         devices.push((
             format!("gpu_{path:?}").to_lowercase(),

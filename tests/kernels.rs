@@ -41,17 +41,29 @@ fn forced(path: GpuPath, splits: usize) -> CudaOptions {
 
 needs_kernels! {
     fn every_kernel_passes_conformance() {
+        // Small cases get tiny tiles by themselves.
         let planned = Precision::ALL.map(|precision| (precision, CudaOptions::default()));
-        let paths = [(Precision::Tf32, forced(GpuPath::Large, 0)), (Precision::Bf16, forced(GpuPath::Large, 2)), (Precision::F16, forced(GpuPath::Large, 0))];
+        let paths = [
+            (Precision::F32, forced(GpuPath::Small, 0)),
+            (Precision::Tf32, forced(GpuPath::Small, 2)),
+            (Precision::Bf16, forced(GpuPath::Small, 0)),
+            (Precision::F16, forced(GpuPath::Small, 0)),
+            (Precision::Tf32, forced(GpuPath::Large, 1)),
+            (Precision::Bf16, forced(GpuPath::Large, 2)),
+            (Precision::F16, forced(GpuPath::Large, 0)),
+        ];
         let hopper = [1, 3].map(|splits| (Precision::Bf16, forced(GpuPath::Hopper, splits)));
         let failures_of = |(precision, options): (Precision, CudaOptions)| {
             let device = simulated_with(precision, options);
-            // A forced path changes only the products on tensor cores.
             let applies = |case: &&Case| {
-                let is_product = (case.group() == "forward" || case.group().starts_with("backward")) && !case.name().contains("per-example");
-                // Large cases add nothing at tf32 and f16, which share their indexing with f32 and bf16.
-                let repeats = case.is_large() && matches!(precision, Precision::Tf32 | Precision::F16);
-                options == CudaOptions::default() && !repeats || is_product && (!case.is_large() || options.splits == NonZero::new(1))
+                if options == CudaOptions::default() {
+                    // Large cases add nothing at tf32 and f16, which share their indexing with f32 and bf16.
+                    return !case.is_large() || matches!(precision, Precision::F32 | Precision::Bf16);
+                }
+                // A forced path changes only the products on tensor cores. Unsplit, their sums are longest.
+                let is_product = case.group() == "forward" || case.group().starts_with("backward");
+                let is_unsplit = options.splits == NonZero::new(1);
+                is_product && !case.name().contains("per-example") && (!case.is_large() || is_unsplit)
             };
             let failure = |case: &Case| {
                 Some(format!("{precision} {options:?} {} {}: {}", case.group(), case.name(), case.run(&device).err()?))
@@ -130,7 +142,7 @@ needs_kernels! {
     }
 
     fn mainloops_have_no_bank_conflicts_and_read_whole_sectors() {
-        let portable = [GpuPath::Small, GpuPath::Large].map(|path| Precision::ALL.map(|precision| (path, precision)));
+        let portable = [GpuPath::Tiny, GpuPath::Small, GpuPath::Large].map(|path| Precision::ALL.map(|precision| (path, precision)));
         for (path, precision) in portable.concat().into_iter().chain([(GpuPath::Hopper, Precision::Bf16)]) {
             let device = simulated_with(precision, forced(path, 1));
             let Location::Cuda { stream, .. } = device.location() else { unreachable!() };

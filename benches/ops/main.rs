@@ -63,7 +63,7 @@ fn step(
 
 /// Every choice that the planner has, in bf16, and a step without its graph.
 fn candidates(criterion: &mut Criterion) -> sparse_vd::Result<()> {
-    let paths = [GpuPath::Small, GpuPath::Large, GpuPath::Hopper];
+    let paths = [GpuPath::Tiny, GpuPath::Small, GpuPath::Large, GpuPath::Hopper];
     let forced = paths.into_iter().flat_map(|path| [(path, 1, true), (path, 0, true)]);
     for (path, splits, graphs) in
         [(GpuPath::Portable, 0, false)].into_iter().chain(forced).chain([(GpuPath::Any, 0, true)])

@@ -29,6 +29,11 @@ fn octets(matrix: Matrix) -> usize {
     matrix.rows as usize * matrix.cols.div_ceil(8) as usize
 }
 
+/// A thread of an optimiser takes four.
+fn quads(matrix: Matrix) -> usize {
+    matrix.rows as usize * matrix.cols.div_ceil(4) as usize
+}
+
 /// A thread makes the noise of eight out of 32 columns.
 fn spaced_octets(matrix: Matrix) -> usize {
     matrix.rows as usize * matrix.cols.div_ceil(32) as usize * 4
@@ -161,7 +166,12 @@ impl Backend for Cuda {
         );
         params.accumulate = op.accumulate.into();
         params.live_factor = self.live.map_or(0, |live| live.kl_weight.get());
-        self.strided(Module::Weights, kl_kernels(&op.divergence).backward, octets(params.theta), params)
+        self.strided(
+            Module::Weights,
+            kl_kernels(&op.divergence).backward,
+            octets(params.theta),
+            params,
+        )
     }
 
     fn update(&self, op: Update<'_>, _: Precision) -> Result<()> {
@@ -172,7 +182,7 @@ impl Backend for Cuda {
             weight_decay: op.weight_decay,
             ceiling: op.ceiling,
         };
-        self.strided(Module::Weights, "update", octets(params.parameter.value), params)
+        self.strided(Module::Weights, "update", quads(params.parameter.value), params)
     }
 
     fn update_posterior(&self, op: UpdatePosterior<'_>, _: Precision) -> Result<()> {
@@ -181,7 +191,7 @@ impl Backend for Cuda {
             d_log_sigma2: op.d_log_sigma2.into(),
             update: self.posterior_step(op.update),
         };
-        self.strided(Module::Weights, "update_posterior", octets(params.d_theta), params)
+        self.strided(Module::Weights, "update_posterior", quads(params.d_theta), params)
     }
 
     fn sample_weights(&self, op: SampleWeights<'_>, _: Precision) -> Result<()> {

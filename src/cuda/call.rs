@@ -64,8 +64,12 @@ impl Call {
         to_driver: impl FnOnce(&CUDA_KERNEL_NODE_PARAMS_v2) -> CUresult,
     ) -> Result<(), DriverError> {
         // The driver reads only as many as the kernel takes, and writes none.
-        let mut pointers =
-            self.arguments.bytes.0.each_ref().map(|bytes| bytes.as_ptr().cast_mut().cast::<c_void>());
+        let mut pointers = self
+            .arguments
+            .bytes
+            .0
+            .each_ref()
+            .map(|bytes| bytes.as_ptr().cast_mut().cast::<c_void>());
         let node = CUDA_KERNEL_NODE_PARAMS_v2 {
             func: self.function.cu_function(),
             gridDimX: self.launch.blocks,

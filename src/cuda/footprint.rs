@@ -66,7 +66,9 @@ pub(super) struct Waits(u32);
 impl Waits {
     /// Their places, for the kernel at `place`.
     pub(super) fn places(self, place: usize) -> impl Iterator<Item = usize> {
-        (0..FENCE_EVERY).filter(move |back| self.0 >> back & 1 == 1).map(move |back| place - 1 - back)
+        (0..FENCE_EVERY)
+            .filter(move |back| self.0 >> back & 1 == 1)
+            .map(move |back| place - 1 - back)
     }
 }
 

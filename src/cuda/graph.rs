@@ -47,7 +47,8 @@ impl Graph {
     /// Whether it has these calls' kernels, in this order.
     pub(super) fn fits(&self, calls: &[Call], order: &[Waits]) -> bool {
         let kernel = |call: &Call| call.function.cu_function();
-        self.order == order && self.nodes.iter().map(|(_, call)| kernel(call)).eq(calls.iter().map(kernel))
+        self.order == order
+            && self.nodes.iter().map(|(_, call)| kernel(call)).eq(calls.iter().map(kernel))
     }
 
     /// # Safety

@@ -95,8 +95,12 @@ impl CudaKernels {
         let shared_bytes = context.attribute(shared_bytes).map_err(&query)? as usize;
         Ok(Self {
             modules: Arc::new(Modules::new(context)),
-            planner: Planner { multiprocessors,
-                shared_bytes, path, splits: options.splits.map(usize::from) },
+            planner: Planner {
+                multiprocessors,
+                shared_bytes,
+                path,
+                splits: options.splits.map(usize::from),
+            },
             description: format!("{name}, compute {capability}, driver for CUDA {driver}").into(),
         })
     }
@@ -126,7 +130,11 @@ impl CudaKernels {
 
     /// # Safety
     /// As for [`Device::on_stream`](crate::Device::on_stream).
-    pub(crate) unsafe fn on_stream(&self, borrowed: BorrowedStream, live: Option<LiveStep>) -> Cuda {
+    pub(crate) unsafe fn on_stream(
+        &self,
+        borrowed: BorrowedStream,
+        live: Option<LiveStep>,
+    ) -> Cuda {
         // SAFETY: the caller's promise.
         let stream =
             unsafe { self.modules.context.wrap_borrowed_stream(borrowed.stream as CUstream) };

@@ -154,6 +154,7 @@ impl From<View<'_>> for Matrix {
         let layout = view.layout();
         let pitch = (layout.pitch * layout.dtype.size()) as u64;
         let is_empty = layout.rows == 0 || layout.cols == 0;
+        let rows_are_aligned = (layout.address | pitch).is_multiple_of(16) && pitch < 1 << 32;
         Self {
             data: layout.address,
             pitch,
@@ -161,7 +162,7 @@ impl From<View<'_>> for Matrix {
             rows: layout.rows as u32,
             cols: layout.cols as u32,
             dtype: layout.dtype as u32,
-            aligned: ((layout.address | pitch).is_multiple_of(16) && !is_empty).into(),
+            aligned: (rows_are_aligned && !is_empty).into(),
             written: 0,
             element_bytes: layout.dtype.size() as u8,
         }
@@ -239,7 +240,14 @@ impl PosteriorParams {
         [first, second]: [Matrix; 2],
     ) -> Self {
         let (theta, spread) = (posterior.theta.into(), posterior.spread.into());
-        Self { theta, spread, first, second, cutoff: ops::Threshold::cutoff(mask), ..Self::default() }
+        Self {
+            theta,
+            spread,
+            first,
+            second,
+            cutoff: ops::Threshold::cutoff(mask),
+            ..Self::default()
+        }
     }
 
     pub(super) fn of_divergence(
@@ -304,8 +312,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let source = folder.path().join("layout.cu");
         let body = checks.join(");\nstatic_assert(");
-        std::fs::write(&source, format!("#include \"occupancy.cuh\"\n#include \"tile.cuh\"\nstatic_assert({body});"))
-            .unwrap();
+        std::fs::write(
+            &source,
+            format!("#include \"occupancy.cuh\"\n#include \"tile.cuh\"\nstatic_assert({body});"),
+        )
+        .unwrap();
         let output = Command::new(option_env!("SPARSE_VD_NVCC").unwrap_or("nvcc"))
             .args(["--ptx", "-arch=compute_80", "-std=c++17", "-Ikernels", "-o"])
             .args([&source.with_extension("ptx"), &source])

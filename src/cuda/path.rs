@@ -32,7 +32,8 @@ pub enum GpuPath {
 }
 
 impl GpuPath {
-    pub(super) const NAMED: [Self; 6] = [Self::Portable, Self::Any, Self::Tiny, Self::Small, Self::Large, Self::Hopper];
+    pub(super) const NAMED: [Self; 6] =
+        [Self::Portable, Self::Any, Self::Tiny, Self::Small, Self::Large, Self::Hopper];
 
     /// The path itself, or for `Environment` the one that it stands for now.
     pub fn resolve(self) -> Result<Self> {

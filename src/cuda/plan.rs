@@ -190,7 +190,10 @@ mod tests {
     }
 
     fn forward(path: GpuPath, size: [usize; 3]) -> Plan {
-        Planner { path, ..H100 }.product(problem(Epilogue::Output, Precision::Bf16, size)).unwrap().0
+        Planner { path, ..H100 }
+            .product(problem(Epilogue::Output, Precision::Bf16, size))
+            .unwrap()
+            .0
     }
 
     #[test]
@@ -251,7 +254,8 @@ mod tests {
                         + (plan.split_tiles * plan.splits).div_ceil(count) * plan.steps_per_split();
                     let useful = (plan.whole_tiles + plan.split_tiles) * plan.steps;
                     if plan.pieces() >= wave && 5 * useful < 4 * count * busiest {
-                        wasteful.push(format!("{count} {precision} {epilogue:?} {size:?} {plan:?}"));
+                        wasteful
+                            .push(format!("{count} {precision} {epilogue:?} {size:?} {plan:?}"));
                     }
                 }
             }

@@ -106,9 +106,11 @@ impl Queue {
             // SAFETY: the calls are for this stream, and any free would have released them first.
             return held.iter().try_for_each(|call| unsafe { call.launch(stream) });
         }
-        let order = footprint::order(&Vec::from_iter(held.iter().map(|call| &call.arguments.footprint)));
+        let order =
+            footprint::order(&Vec::from_iter(held.iter().map(|call| &call.arguments.footprint)));
         let known = graphs.iter().position(|graph| graph.fits(held, &order));
-        let mut graph = known.map_or_else(|| Graph::new(held, &order), |index| Ok(graphs.remove(index)))?;
+        let mut graph =
+            known.map_or_else(|| Graph::new(held, &order), |index| Ok(graphs.remove(index)))?;
         // SAFETY: as above, and the graph fits.
         unsafe { graph.launch(held, stream) }?;
         graphs.push(graph);

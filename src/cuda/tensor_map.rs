@@ -19,7 +19,7 @@ fn all([first, second]: &[Matrix; 2], test: impl Fn(&Matrix) -> bool) -> bool {
 
 /// The driver's limits on a map.
 pub(super) fn can_read(pair: &[Matrix; 2]) -> bool {
-    all(pair, |matrix| matrix.aligned != 0 && matrix.pitch < 1 << 40)
+    all(pair, |matrix| matrix.aligned != 0)
 }
 
 /// Rows must also end on a whole 16 bytes, so that no store shares them with a neighbour.

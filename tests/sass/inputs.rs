@@ -39,7 +39,8 @@ fn parameter([value, first, second]: &mut [Tensor; 3]) -> Parameter<'_> {
 fn weight_passes() -> Result<()> {
     let device = begin_case("weights", Precision::Bf16, CudaOptions::default())?;
     let zeros = |dtype| device.zeros(dtype, [4096, 4096]);
-    let state = || Ok::<_, sparse_vd::Error>([zeros(DType::F32)?, zeros(DType::F32)?, zeros(DType::F32)?]);
+    let state =
+        || Ok::<_, sparse_vd::Error>([zeros(DType::F32)?, zeros(DType::F32)?, zeros(DType::F32)?]);
     let (mut theta, mut log_sigma2) = (state()?, state()?);
     let (mut d_theta, mut d_log_sigma2) = (zeros(DType::F32)?, zeros(DType::F32)?);
     let (mut w, mut s) = (zeros(DType::Bf16)?, zeros(DType::Bf16)?);
@@ -83,7 +84,10 @@ fn default_run() -> Result<()> {
     let mut trainer = Trainer::new(model, &data, TrainConfig::default())?;
     trainer.step()?;
     trainer.evaluate(&data)?;
-    trainer.snapshot().and_then(|snapshot| Sequential::from_snapshot(&device, &snapshot)?.summary()).map(drop)
+    trainer
+        .snapshot()
+        .and_then(|snapshot| Sequential::from_snapshot(&device, &snapshot)?.summary())
+        .map(drop)
 }
 
 fn main() -> Result<()> {

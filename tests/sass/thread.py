@@ -41,8 +41,8 @@ def look_up(table: int, a: int, b: int, c: int) -> int:
 @dataclass
 class Thread:
     constants: bytes
-    # The special registers, and later all others whose values are known.
-    registers: dict[str, int]
+    # The special registers, and later all that have been written; None is an unknown value.
+    registers: dict[str, int | None]
     # What every one-word load from shared memory gives, if that is known.
     shared_word: int | None = None
     # The instructions issued, each with whether its guard let it act.
@@ -53,7 +53,8 @@ class Thread:
         while len(self.trace) < LONGEST_TRACE:
             instruction = sass.instructions[position]
             position += 1
-            if instruction.name in ("BRA", "EXIT"):
+            # Nothing is really called: sm_80 leaves a long loop in this way.
+            if instruction.name in ("BRA", "CALL", "EXIT"):
                 taken = self.takes(instruction)
                 self.trace.append((instruction, taken))
                 if taken and instruction.name == "EXIT":
@@ -90,7 +91,7 @@ class Thread:
         if others and (PREDICATE.match(first) or PREDICATE.match(others[0])):
             results.append(others[0])
         for name in results:
-            self.registers.pop(name, None)
+            self.registers[name] = None
 
     def read(self, operand: str, word: int = 0) -> int:
         """With `word`, a later word of a wide operand."""
@@ -105,9 +106,11 @@ class Thread:
         if operand.startswith("c[0x0]["):
             start = sum(map(self.read, operand[7:-1].split("+"))) % 2**32 + 4 * word
             return int.from_bytes(self.constants[start : start + 4], "little")
-        if following(operand, word) not in self.registers:
+        # ptxas keeps spare predicates in the bits of a register that it never clears.
+        known = self.registers.get(following(operand, word), 0 if operand[0] == "R" else None)
+        if known is None:
             raise Unknown
-        return self.registers[following(operand, word)]
+        return known
 
     def evaluate(self, instruction: Instruction) -> Iterator[tuple[str, int]]:
         """Each register that the instruction sets, with its value."""
@@ -130,7 +133,7 @@ class Thread:
                 yield sources[0], self.read(sources[1])
             case "LDS" if not modifiers and self.shared_word is not None:
                 yield to, self.shared_word
-            case "SYNCS" if PREDICATE.match(to):
+            case "SYNCS" | "SETMAXREG" if PREDICATE.match(to):
                 yield to, 1
             case "IMAD" | "IADD3" | "VIADD" | "LEA":
                 yield from self.add(instruction)

@@ -38,7 +38,13 @@ fn parameter(
 
 /// One step of Adam on any f32 tensor.
 #[pyfunction]
-pub fn adam(py: Python<'_>, place: Place, state: State, settings: Settings, live: Option<Live>) -> Result<()> {
+pub fn adam(
+    py: Python<'_>,
+    place: Place,
+    state: State,
+    settings: Settings,
+    live: Option<Live>,
+) -> Result<()> {
     py.detach(|| {
         let (target, len) = (Target::stepping(place, live)?, state[0].1);
         for start in (0..len).step_by(MAX_DIMENSION) {

@@ -8,8 +8,8 @@ use std::sync::{Mutex, PoisonError};
 use pyo3::prelude::*;
 use sparse_vd::tensor::{ALIGNMENT, Layout};
 use sparse_vd::{
-    BorrowedStream, CpuOptions, CudaKernels, CudaOptions, DType, Device, Error, LiveStep, MAX_DIMENSION,
-    Precision, View, ViewMut,
+    BorrowedStream, CpuOptions, CudaKernels, CudaOptions, DType, Device, Error, LiveStep,
+    MAX_DIMENSION, Precision, View, ViewMut,
 };
 
 use crate::Result;

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import sparse_vd.torch as svd
+from sparse_vd import _native
 
 
 def network(device, **options):
@@ -324,3 +325,13 @@ def test_the_kl_counts_each_parametrised_layer_and_the_first_of_tied_ones():
     for layer in model[:5]:
         nn.utils.parametrizations.weight_norm(layer)
     close(svd.kl(model), wanted)
+
+
+def test_a_build_without_kernels_names_the_fix_when_a_gpu_is_first_used():
+    try:
+        _native.workspace_bytes(0)
+    except RuntimeError as error:
+        if "no CUDA kernels" in str(error):
+            assert "NVCC unset, run `pip install" in str(error)
+            return
+    pytest.skip("this build has kernels")

@@ -145,6 +145,35 @@ fn an_overrun_of_four_bytes_is_caught() {
     }
 }
 
+/// Runs the witness of a TMA store, on a matrix of 24 by 48 that its box overhangs.
+fn store_box(ptx: &str) -> Result<Vec<u16>, Fault> {
+    let mut memory = Memory::default();
+    let values = Vec::from_iter((1..=16 * 32u16).flat_map(u16::to_le_bytes));
+    let from = memory.allocate(values.len());
+    memory.write(from, &values)?;
+    let mut bytes = vec![0; 2 * 24 * 48];
+    let address = memory.allocate(bytes.len());
+    memory.write(address, &bytes)?;
+    let map = TensorMap { address, sizes: [48, 24], pitch: 96, boxed: [32, 16] }.encode()?;
+    // The map's shape and strides, and two scratch pointers, go unused.
+    let unused = [4, 4, 8, 8, 8, 8].map(|size| &[0; 8][..size]);
+    let from = from.to_le_bytes();
+    let arguments = [&[&from[..], &map][..], &unused].concat();
+    let launch = Launch { grid: [1, 1], threads: 32, shared_bytes: 1024 };
+    run(&Kernel::parse(ptx, "mapped_store")?, launch, &arguments, &mut memory)?;
+    memory.read(address, &mut bytes)?;
+    Ok(bytes.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect())
+}
+
+#[test]
+fn a_store_through_a_map_is_unswizzled_and_clipped_and_needs_its_fence() {
+    let ptx = std::fs::read_to_string("witness/store_mapped_sm90.ptx").unwrap();
+    let value = |row, col| if row >= 16 && col >= 32 { 32 * (row - 16) + col - 31 } else { 0 };
+    let expected = Vec::from_iter((0..24 * 48).map(|at| value(at / 48, at % 48)));
+    assert_eq!(store_box(&ptx).unwrap(), expected);
+    assert_fault(store_box(&ptx.replace("fence.proxy", "// ")), "fence");
+}
+
 /// Runs a few instructions on 64 threads, with `%r0` the thread and `%rd0` a buffer of 256 bytes.
 fn snippet(body: &str) -> Result<(Vec<u8>, Traffic), Fault> {
     let ptx = format!(

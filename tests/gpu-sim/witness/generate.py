@@ -1,4 +1,4 @@
-"""Regenerates the witness PTX beside this file. It needs triton==3.6.0, and no GPU.
+"""Regenerates the witness PTX beside this file. It needs triton==3.9.0, and no GPU.
 
 Triton's code generator is tested on real GPUs, and shares no code or author with our kernels. If
 the interpreter gets the right product from its PTX, it agrees with the hardware on the register
@@ -12,7 +12,7 @@ from pathlib import Path
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, CompiledKernel
 
 SIDE = 64
 # Whether each operand's rows run along the depth, as in the three products of a layer.
@@ -66,6 +66,21 @@ def mapped_product(
     tl.store(out + i[:, None] * cols + j[None, :], sums)
 
 
+@triton.jit
+def mapped_store(values: tl.tensor, out: tl.tensor) -> None:
+    """Stores 16 rows of 32 values through a tensor map, with their corner at (16, 32)."""
+    places = 32 * tl.arange(0, 16)[:, None] + tl.arange(0, 32)[None, :]
+    out.store([16, 32], tl.load(values + places))
+
+
+def write(name: str, source: ASTSource, compute: int, **options: int) -> CompiledKernel:
+    kernel = triton.compile(source, GPUTarget("cuda", compute, 32), options)
+    # The debug information holds paths, and no code.
+    code = re.sub(r"^\s*\.loc\s.*\n", "", kernel.asm["ptx"].partition("\t.file")[0], flags=re.M)
+    Path(__file__).with_name(name).write_text(code)
+    return kernel
+
+
 def emit(layout: str, dtype: str, compute: int, mapped: bool) -> dict[str, object]:
     """Writes one kernel's PTX, and returns how to launch it."""
     left_along, right_along = LAYOUTS[layout]
@@ -81,11 +96,8 @@ def emit(layout: str, dtype: str, compute: int, mapped: bool) -> dict[str, objec
         constants,
         {(index,): [["tt.divisibility", 16]] for index in range(2 if mapped else 0, 6)},
     )
-    kernel = triton.compile(source, GPUTarget("cuda", compute, 32), {"num_stages": 3})
-    # The debug information holds paths, and no code.
-    code = re.sub(r"^\s*\.loc\s.*\n", "", kernel.asm["ptx"].partition("\t.file")[0], flags=re.M)
     name = f"{layout}_{'mapped' if mapped else dtype}_sm{compute}.ptx"
-    Path(__file__).with_name(name).write_text(code)
+    kernel = write(name, source, compute, num_stages=3)
     return {
         "file": name,
         "dtype": dtype,
@@ -100,6 +112,9 @@ def main() -> None:
     kinds = [("bf16", 80, False), ("fp32", 80, False), ("bf16", 90, False), ("bf16", 90, True)]
     lines = [json.dumps(emit(layout, *kind)) for kind in kinds for layout in LAYOUTS]
     Path(__file__).with_name("launches.json").write_text("[\n" + ",\n".join(lines) + "\n]\n")
+    types = {"values": "*bf16", "out": "tensordesc<bf16[16, 32]>"}
+    aligned = {(0,): [["tt.divisibility", 16]]}
+    write("store_mapped_sm90.ptx", ASTSource(mapped_store, types, {}, aligned), 90, num_warps=1)
 
 
 if __name__ == "__main__":

@@ -140,7 +140,8 @@ impl Call {
         let Function { ptx, kernel, .. } = unsafe { &*self.function };
         let arguments: Vec<_> = self.arguments.iter().map(Vec::as_slice).collect();
         if setting("GPU_SIM_PRINT_LAUNCHES", 0) == 1 {
-            let (Launch { grid, threads, .. }, parameters) = (self.launch, kernel.lay_out(&arguments));
+            let (Launch { grid, threads, .. }, parameters) =
+                (self.launch, kernel.lay_out(&arguments));
             let launch = json!({"name": kernel.name, "ptx": ptx, "blocks": grid[0], "threads": threads, "parameters": parameters});
             println!("{launch}");
             return Ok(());
