@@ -22,8 +22,7 @@ KERNEL sample_weights(const SampleWeightsParams p) {
   for_each_spaced_octet(p.out, [&](const Spaced& place) {
     const Octet mean = present(p.w) ? place.read_any(p.w) : Octet{};
     const Octet variance = place.read_any(p.s);
-    const Octet xi = normals(philox.spaced(p.noise.row_offset + place.row, 0, place.col));
-    const Draw sample = draw(variance, xi);
+    const Draw sample = draw(variance, philox.spaced(p.noise.row_offset + place.row, 0, place.col));
     place.write_any(p.out, mean + sample.noise);
     place.write_any(p.weight_r, sample.r);
   });
@@ -36,8 +35,7 @@ KERNEL sample_outputs(const SampleOutputsParams p) {
     Octet y = of_moments.read_any(p.mean);
     if (present(p.variance)) {
       const Octet variance = of_moments.read_any(p.variance);
-      const Octet xi = normals(philox.spaced(p.noise.row_offset + place.row, 0, place.col));
-      y = y + draw(variance, xi).noise;
+      y = y + draw(variance, philox.spaced(p.noise.row_offset + place.row, 0, place.col)).noise;
     }
     activate(p.activation, y);
     place.write_any(p.y, y);
@@ -116,8 +114,8 @@ DEVICE void score_each_in_teams(const ScoreParams& p, Score term) {
         if (present(p.shares)) place.write(p.shares, shares);
       });
     }
-    const float total = kTeam == 32 ? sum_both_over_warp(loss, error)
-                                    : sum_both_over_block(loss, error);
+    const float total =
+        kTeam == 32 ? sum_both_over_warp(loss, error) : sum_both_over_block(loss, error);
     if (member < 2) at(p.scores, row, member) = total;
   });
 }

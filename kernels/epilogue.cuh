@@ -61,8 +61,9 @@ struct Staging {
 
 // Runs an op's epilogue on the column of patches at (`row0`, `col0`). The whole warp calls it.
 //
-// The source gives the sums of `kRows` rows. It may lack some patches, and may take over the storing
-// of the outputs. Loads run ahead of their use by as much as `kRegisters` can hold.
+// The source gives the sums of `kRows` rows. It may lack some patches, and may take over the
+// storing of the outputs, `kRowsAtOnce` rows together. Loads run ahead of their use by as much as
+// `kRegisters` can hold.
 template <class Op, int kRows, int kRegisters, class Source>
 DEVICE void finish_column(const typename Op::Params& p, uint32_t row0, uint32_t col0,
                           Source& source) {
@@ -76,20 +77,22 @@ DEVICE void finish_column(const typename Op::Params& p, uint32_t row0, uint32_t 
   const uint32_t rows = Op::rows(p), cols = Op::cols(p);
   if (row0 >= rows || col0 >= cols) return;
   const uint32_t height = min(rows - row0, uint32_t{kRows});
+  const uint32_t end =
+      (height + Source::kRowsAtOnce - 1) / Source::kRowsAtOnce * Source::kRowsAtOnce;
   const Share<kWidth> share;
   const uint32_t first_row = row0 + share.row, col = col0 + share.col;
   const uint32_t count = col < cols ? min(cols - col, uint32_t{kWidth}) : 0;
-  const bool aligned = Epilogue::is_aligned(p);
+  const bool has_whole_rows = Op::kOnMatrices && Epilogue::is_aligned(p) && cols - col0 >= 32;
+  const uint32_t whole_rows = has_whole_rows ? height / kWidth * kWidth : 0;
   // A turn goes by its first row within the column.
   const auto at_turn = [&](uint32_t turn, auto visit) {
     const uint32_t row = first_row + turn;
-    const bool is_wanted = row < rows && source.holds(turn);
-    const Ragged<kWidth> place(row, ptx::opaque(col), ptx::opaque(is_wanted ? count : 0));
     if constexpr (Op::kOnMatrices) {
-      at_place(aligned, place, visit);
-    } else {
-      visit(place);
+      if (__builtin_expect(turn < whole_rows && source.holds(turn), true))
+        return visit(Whole<kWidth>(row, kRegisters < 48 ? ptx::opaque(col) : col));
     }
+    const bool is_wanted = row < rows && source.holds(turn);
+    visit(Ragged<kWidth>(row, ptx::opaque(col), ptx::opaque(is_wanted ? count : 0)));
   };
 
   Inputs inputs[kAhead];
@@ -111,7 +114,7 @@ DEVICE void finish_column(const typename Op::Params& p, uint32_t row0, uint32_t 
   prefetch(0);
 
 #pragma unroll 1
-  for (uint32_t first = 0; first < height; first += kRowsAhead) {
+  for (uint32_t first = 0; first < end; first += kRowsAhead) {
     source.begin(first);
     if (first % 16 == 0) prefetch(first + 16);
 #pragma unroll

@@ -88,6 +88,7 @@ struct Ring {
 template <class Memory>
 struct HandedColumn {
   using OutputBox = Tile<uint16_t, 16, 64, Rows::kAlongDepth>;
+  static constexpr int kRowsAtOnce = 16;
 
   Memory memory;
   typename Memory::Column column;
@@ -178,8 +179,7 @@ struct Hopper {
     }
     __syncthreads();
 
-    // Taking the warp from one lane tells the compiler that all of its lanes agree on it.
-    const uint32_t warp = __shfl_sync(0xffffffffu, threadIdx.x / 32, 0);
+    const uint32_t warp = uniform_warp();
     if (warp < 4) {
       ptx::give_up_registers<kProducerRegisters>();
       if (threadIdx.x == 0) {
@@ -357,11 +357,16 @@ struct Hopper {
   }
 };
 
+// A finisher has no registers for the optimiser's state of eight weights.
+struct LinearByQuads : Linear {
+  static constexpr int kUpdateWidth = 4;
+};
+
 #define PRODUCT(name, Op, E)                                                        \
   extern "C" __global__ __launch_bounds__(4 * kGroupThreads, 1) void name##_hopper( \
-      const Op<E, Linear, Bf16>::Params p, const Schedule s,                        \
+      const Op<E, LinearByQuads, Bf16>::Params p, const Schedule s,                 \
       const __grid_constant__ TensorMaps maps) {                                    \
-    Hopper<Op<E, Linear, Bf16>>::run(p, s, maps);                                   \
+    Hopper<Op<E, LinearByQuads, Bf16>>::run(p, s, maps);                            \
   }
 
 LINEAR_PRODUCTS(PRODUCT)

@@ -33,6 +33,8 @@ struct Linear {
   using ForwardParams = ::ForwardParams;
   using InputParams = BackwardInputParams;
   using WeightParams = BackwardWeightParams;
+  // The weights that a lane updates together.
+  static constexpr int kUpdateWidth = 8;
 
   template <class Params>
   static DEVICE const Params& of_group(const Params& p, uint32_t) {
@@ -47,7 +49,7 @@ struct Product {
   using Precision = P;
   static constexpr DType kType = P::kType, kNoiseType = P::OfNoise::kType;
   // Whether the epilogue's operands are matrices, and not images.
-  static constexpr bool kOnMatrices = std::is_same_v<S, Linear>;
+  static constexpr bool kOnMatrices = std::is_base_of_v<Linear, S>;
   // Whether the rows of the left operand are summed too.
   static constexpr bool kTotals = false;
   // Whether no term of the second product is negative.
@@ -103,8 +105,7 @@ struct Forward : Product<E, S, P> {
                            const Octet& second) const {
       Outputs outputs;
       if constexpr (E::kIsLrt) {
-        const Octet xi = normals(philox.adjacent(p.noise.row_offset + row, p.group, col));
-        const Draw sample = draw(second, xi);
+        const Draw sample = draw(second, philox.adjacent(p.noise.row_offset + row, p.group, col));
         y = y + sample.noise;
         outputs.octets[1] = sample.r;
       } else if constexpr (E::kIsFlipout) {
@@ -174,13 +175,14 @@ struct BackwardInput : Product<E, S, P> {
 };
 
 // The product of both kinds of weight gradient.
-template <class E, class S, class P>
+template <class E, class S, class P, int kOwnWidth>
 struct OverBatch : Product<E, S, P> {
   using Params = typename S::WeightParams;
   using Left = Side<Rows::kAcrossDepth, E::kGradient, decltype(Params::g)>;
   using Right = Side<Rows::kAcrossDepth, E::kInput, decltype(Params::x)>;
   static constexpr bool kOnMatrices = true, kTotals = true;
-  static constexpr int kWidth = 4;
+  static constexpr int kWidth = kOwnWidth;
+  using Values = Floats<kWidth>;
 
   static DEVICE Left left(const Params& p) { return {p.g, p.r}; }
   static DEVICE Right right(const Params& p) { return {p.x, p.input_signs}; }
@@ -205,25 +207,25 @@ struct OverBatch : Product<E, S, P> {
       weight_r = {};
       if (present(p.weight_r)) weight_r = place.template fetch<P::OfNoise::kType>(p.weight_r);
     }
-    DEVICE Quad ds(const Quad& second) const { return second * weight_r.widened(); }
+    DEVICE Values ds(const Values& second) const { return second * weight_r.widened(); }
   };
   struct NoFactor {
     template <class Place>
     DEVICE void load(const Params&, const Place&) {}
-    DEVICE Quad ds(const Quad& second) const { return second; }
+    DEVICE Values ds(const Values& second) const { return second; }
   };
   using Factor = std::conditional_t<E::kIsLrt, NoFactor, SampleFactor>;
 };
 
 template <class E, class S, class P>
-struct BackwardWeight : OverBatch<E, S, P> {
+struct BackwardWeight : OverBatch<E, S, P, 4> {
   using Params = typename S::WeightParams;
 
   struct Epilogue {
     struct Outputs {
       Quad dw, ds;
     };
-    struct Inputs : OverBatch<E, S, P>::Factor {
+    struct Inputs : OverBatch<E, S, P, 4>::Factor {
       Outputs earlier;
     };
 
@@ -253,19 +255,20 @@ struct BackwardWeight : OverBatch<E, S, P> {
 };
 
 template <class E, class S, class P>
-struct BackwardUpdate : OverBatch<E, S, P> {
+struct BackwardUpdate : OverBatch<E, S, P, S::kUpdateWidth> {
   using Params = typename S::WeightParams;
+  static constexpr int kWidth = S::kUpdateWidth;
   static constexpr bool kPrefetches = true;
 
   struct Epilogue {
-    struct Inputs : OverBatch<E, S, P>::Factor {
-      PosteriorState<4> state;
+    struct Inputs : OverBatch<E, S, P, S::kUpdateWidth>::Factor {
+      PosteriorState<kWidth> state;
     };
-    using Outputs = SteppedPosterior<4>;
+    using Outputs = SteppedPosterior<kWidth>;
 
     PosteriorOptimiser optimiser;
 
-    DEVICE Epilogue(const Params& p, const Ragged<4>&) : optimiser(p.update) {}
+    DEVICE Epilogue(const Params& p, const Ragged<kWidth>&) : optimiser(p.update) {}
 
     static DEVICE bool is_aligned(const Params& p) { return all_aligned(p.weight_r, p.update); }
 
@@ -278,12 +281,12 @@ struct BackwardUpdate : OverBatch<E, S, P> {
     static DEVICE Inputs load(const Params& p, const Place& place) {
       Inputs inputs;
       inputs.load(p, place);
-      inputs.state = PosteriorState<4>::read(p.update, place);
+      inputs.state = PosteriorState<kWidth>::read(p.update, place);
       return inputs;
     }
 
-    DEVICE Outputs compute(const Params&, uint32_t, const Inputs& inputs, const Quad& dw,
-                           const Quad& second) const {
+    DEVICE Outputs compute(const Params&, uint32_t, const Inputs& inputs, const Floats<kWidth>& dw,
+                           const Floats<kWidth>& second) const {
       return optimiser.step<true>(inputs.state, dw, inputs.ds(second));
     }
 
@@ -303,8 +306,8 @@ struct BackwardUpdate : OverBatch<E, S, P> {
   EACH(name##_flipout, Op, Flipout)
 
 // The same for the ops that every layer has, and for all those of a linear one.
-#define GRADIENT_PRODUCTS(EACH)                  \
-  ESTIMATORS(EACH, forward, Forward)             \
+#define GRADIENT_PRODUCTS(EACH)                   \
+  ESTIMATORS(EACH, forward, Forward)              \
   ESTIMATORS(EACH, backward_input, BackwardInput) \
   ESTIMATORS(EACH, backward_weight, BackwardWeight)
 

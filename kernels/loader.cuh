@@ -1,6 +1,6 @@
 // Filling tiles from global memory, for the portable mainloop.
 //
-// A `Cursor` makes the usual stages in one instruction a chunk. `Loader` makes any stage, of any
+// A `Cursor` makes the usual stages in three instructions a chunk. `Loader` makes any stage, of any
 // matrix, with zeros for whatever lies outside it.
 #pragma once
 
@@ -17,18 +17,19 @@ struct Cursor {
   static constexpr int kCopyRows = kThreads / Tile::kRowChunks;
   static_assert(kCopies * kThreads * 16 == Tile::kBytes && kCopyRows % 4 == 0);
 
-  const char* from[kCopies];
-  uint64_t stride;
+  uint64_t from[kCopies];
+  // The bytes from one depth to the next.
+  uint32_t stride;
 
   Cursor() = default;
 
   DEVICE Cursor(const Matrix& m, uint32_t first, uint32_t depth)
-      : stride(Tile::kAlong ? Tile::kRowBytes : Tile::kDepth * m.pitch) {
+      : stride(Tile::kAlong ? m.element_bytes : m.pitch) {
     const uint32_t col = (Tile::kAlong ? depth : first) + chunk() * (16 / Tile::kSize);
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const uint32_t own_row = (Tile::kAlong ? first : depth) + row() + i * kCopyRows;
-      from[i] = reinterpret_cast<const char*>(&at<typename Tile::Element>(
+      from[i] = reinterpret_cast<uint64_t>(&at<typename Tile::Element>(
           m, Tile::kAlong ? min(own_row, m.rows - 1) : own_row, col < m.cols ? col : 0));
     }
   }
@@ -37,12 +38,14 @@ struct Cursor {
   template <class Images>
   DEVICE Cursor(const Images&, uint32_t, uint32_t) : from{}, stride(0) {}
 
-  DEVICE void copy_and_advance(uint32_t tile, bool wanted) {
+  // Where this thread's first chunk lies in a tile.
+  static DEVICE uint32_t first_place() { return Tile::offset(row(), chunk()); }
+
+  DEVICE void copy_and_advance(uint32_t tile, uint32_t to, bool wanted) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      const uint32_t to = Tile::offset(row(), chunk()) + i * kCopyRows * Tile::kRowBytes;
-      ptx::copy_chunk_if(wanted, tile + to, from[i]);
-      from[i] += stride;
+      ptx::copy_chunk_if(wanted, tile + to + i * kCopyRows * Tile::kRowBytes, from[i]);
+      from[i] = ptx::add_product(from[i], Tile::kDepth, stride);
     }
   }
 

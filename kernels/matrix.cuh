@@ -45,6 +45,13 @@ DEVICE void store(const Matrix& m, uint32_t row, uint32_t col, float value) {
   }
 }
 
+// Taking it from one lane tells the compiler that all of them agree on it.
+DEVICE uint32_t uniform_warp() { return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0); }
+
+// The same value, which the assembler now keeps in a register, and does not work out anew in a
+// loop.
+DEVICE uint32_t held(uint32_t value) { return __shfl_sync(0xffffffffu, value, threadIdx.x % 32); }
+
 // The threads of a block in every kernel but the products.
 constexpr int kBlockThreads = 256;
 #define KERNEL extern "C" __global__ __launch_bounds__(kBlockThreads) void

@@ -5,8 +5,9 @@
 // By the side of the tile: the ring's size, and the blocks that must fit into the registers.
 template <int kExtent>
 constexpr int kPortableRingBytes = (kExtent == 128 ? 96 : 48) * 1024;
-template <int kExtent>
-constexpr int kPortableBlocks = kExtent == 128 ? 1 : (kExtent == 64 ? 3 : 4);
+// Operands that are split in two need more.
+template <int kExtent, bool kIsSplit>
+constexpr int kPortableBlocks = kExtent == 128 ? 1 : (kExtent == 32 ? 4 : (kIsSplit ? 2 : 3));
 
 // Shared memory in operand tiles, and the registers that each thread starts with.
 constexpr int kHopperTiles = 14, kHopperRegisters = 128;

@@ -157,9 +157,8 @@ struct Whole : Access<Whole<kWidth>, kWidth> {
  private:
   template <DType kType>
   DEVICE uint64_t address(const Matrix& m) const {
-    constexpr uint32_t kSize = sizeof(typename Stored<kType>::Element);
-    const uint64_t in_first_row = ptx::add_product(reinterpret_cast<uint64_t>(m.data), col, kSize);
-    return ptx::add_product(in_first_row, row, m.pitch);
+    const uint32_t in_row = col * sizeof(typename Stored<kType>::Element);
+    return ptx::add_product(reinterpret_cast<uint64_t>(m.data) + in_row, row, m.pitch);
   }
 };
 
@@ -173,8 +172,9 @@ DEVICE void at_place(bool aligned, const Ragged<kWidth>& place, Visit visit) {
   }
 }
 
-// Four pairs of columns, eight columns apart, from 0, 2, 4 or 6 past a multiple of 32 on. One Philox
-// call makes the noise of exactly these. Columns past the edge read as zero, and are not written.
+// Four pairs of columns, eight columns apart, from 0, 2, 4 or 6 past a multiple of 32 on. One
+// Philox call makes the noise of exactly these. Columns past the edge read as zero, and are not
+// written.
 struct Spaced : Access<Spaced, 8> {
   uint32_t row, col;
 

@@ -11,20 +11,25 @@ DEVICE float times_live(float factor, const float* live) {
 
 // Adam's coefficients for this launch. SGD's are a special case: no second moment, and epsilon 1.
 struct Optimiser : Coefficients {
+  // The denominator's terms, over the rate. A rate of 0 makes the second infinite.
+  float root_factor, floor;
+
   DEVICE explicit Optimiser(const Step& step) : Coefficients(step.coefficients) {
-    const LiveStep& live = step.live;
-    if (!live.steps) return;
-    const float count = live.count + __ldg(live.steps);
-    const float correction = ptx::square_root(-expm1f(count * live.log_beta2));
-    rate *= __ldg(live.rate) * correction * ptx::reciprocal(-expm1f(count * live.log_beta1));
-    epsilon *= correction;
+    if (const LiveStep& live = step.live; live.steps) {
+      const float count = live.count + __ldg(live.steps);
+      const float correction = ptx::square_root(-expm1f(count * live.log_beta2));
+      rate *= __ldg(live.rate) * correction * ptx::reciprocal(-expm1f(count * live.log_beta1));
+      epsilon *= correction;
+    }
+    root_factor = ptx::min_or_nan(ptx::reciprocal(rate), 1e38f);
+    floor = epsilon * ptx::reciprocal(rate);
   }
 
   DEVICE void advance(float gradient, float& value, float& first, float& second) const {
     first = flush(fmaf(decay1, first, gain1 * gradient));
     second = flush(fmaf(gain2 * gradient, gradient, decay2 * second));
-    const float direction = first * ptx::reciprocal(ptx::square_root(second) + epsilon);
-    value = flush(fmaf(-rate, direction, value));
+    const float pace = ptx::reciprocal(fmaf(ptx::square_root(second), root_factor, floor));
+    value = flush(fmaf(-first, pace, value));
   }
 
   // One element of a vector.
@@ -113,8 +118,9 @@ struct PosteriorOptimiser {
 
   // With `kChain` the gradients are those of the operands, and else those of the parameters.
   template <bool kChain, int kWidth>
-  DEVICE SteppedPosterior<kWidth> step(const PosteriorState<kWidth>& state, const Floats<kWidth>& first,
-                               const Floats<kWidth>& second) const {
+  DEVICE SteppedPosterior<kWidth> step(const PosteriorState<kWidth>& state,
+                                       const Floats<kWidth>& first,
+                                       const Floats<kWidth>& second) const {
     SteppedPosterior<kWidth> next{state};
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {

@@ -16,7 +16,8 @@ struct Matrix {
   uint32_t cols;
   DType dtype;
   uint16_t aligned;  // whether it has elements, rows on multiples of 16 bytes, and a 32-bit pitch
-  uint8_t written, element_bytes;  // for the host, which orders the kernels of a graph by them
+  uint8_t written;   // for the host, which orders the kernels of a graph by it
+  uint8_t element_bytes;
 };
 
 // Divides numbers below 2^31 by `value`, with a multiplication and a shift.

@@ -3,8 +3,9 @@
 // No operand is shared between examples, so tensor cores cannot help, and the time goes into
 // making B x N x K normal values. They exist only in registers, and each kernel makes them again.
 //
-// Blocks have 256 threads. A warp covers 32 columns of the weights with each of its eight teams of four lanes,
-// one octet a lane. The teams take different examples, or in backward_input different rows.
+// Blocks have 256 threads. A warp covers 32 columns of the weights with each of its eight teams of
+// four lanes, one octet a lane. The teams take different examples, or in backward_input different
+// rows.
 
 #include "activation.cuh"
 #include "optimiser.cuh"
@@ -24,7 +25,7 @@ struct WeightNoise {
 
   // Each weight's noise in one example, and its derivative with respect to the variance.
   DEVICE Draw of(const Octet& s, uint32_t example, const Spaced& weights) const {
-    return draw(s, normals(philox.spaced(weights.row, first_example + example, weights.col)));
+    return draw(s, philox.spaced(weights.row, first_example + example, weights.col));
   }
 
   // One example's weights.

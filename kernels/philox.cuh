@@ -71,18 +71,18 @@ struct Philox {
 // (bits + 1/2) / 65536 for one half of a word. As a fraction of 128, the bits need no conversion.
 template <int kHalf>
 DEVICE float uniform(uint32_t word) {
-  const uint32_t past_128 = __byte_perm(word, 0x43000000u, kHalf ? 0x7632 : 0x7610);
+  const uint32_t past_128 = 0x43000000u + (kHalf ? word >> 16 : word & 0xffff);
   return __uint_as_float(past_128) - (128.0f - 0x1p-17f);
 }
 
-DEVICE Octet normals(const Words& words) {
+DEVICE Octet normals(const Words& words, float variance = 1.0f) {
   constexpr float kPi = 3.14159265f;
   Octet xi;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float u = uniform<1>(words.values[i]);
     // The hardware's sine is most accurate on [-pi, pi], and half a turn only changes the sign.
-    const float radius = -ptx::square_root(scaled_logarithm(-2.0f, u, u - 1.0f));
+    const float radius = -ptx::square_root(scaled_logarithm(-2.0f * variance, u, u - 1.0f));
     const float angle = fmaf(uniform<0>(words.values[i]), 2.0f * kPi, -kPi);
     xi.values[2 * i] = radius * __cosf(angle);
     xi.values[2 * i + 1] = radius * __sinf(angle);
@@ -95,15 +95,17 @@ struct Draw {
   Octet noise, r;
 };
 
-DEVICE Draw draw(const Octet& variance, const Octet& xi) {
+// With twice the variance, and noise of half of it, neither result needs a factor.
+DEVICE Draw draw(const Octet& variance, const Words& words) {
   constexpr float kVarianceFloor = 1e-30f;
+  const Octet xi = normals(words, 0.5f);
   Draw result;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float floored = variance.values[i] + kVarianceFloor;
-    const float xi_over_deviation = xi.values[i] * ptx::reciprocal_root(floored);
-    result.noise.values[i] = floored * xi_over_deviation;
-    result.r.values[i] = variance.values[i] == 0.0f ? 0.0f : 0.5f * xi_over_deviation;
+    const float doubled = fmaf(2.0f, variance.values[i], 2.0f * kVarianceFloor);
+    const float r = xi.values[i] * ptx::reciprocal_root(doubled);
+    result.noise.values[i] = doubled * r;
+    result.r.values[i] = variance.values[i] == 0.0f ? 0.0f : r;
   }
   return result;
 }

@@ -25,10 +25,12 @@ struct Operand {
   S side;
   uint32_t first;
   Reader reader;
+  uint32_t first_place = held(Cursor<OwnTile, kThreads>::first_place());
   Cursor<OwnTile, kThreads> cursors[S::kTiles];
 
   DEVICE Operand(const S& own, uint32_t of_tile, uint32_t of_warp, int step)
       : side(own), first(of_tile), reader(of_warp) {
+    reader.lane_offset = held(reader.lane_offset);
 #pragma unroll
     for (int i = 0; i < S::kTiles; ++i) cursors[i] = {side.matrix(i), first, depth(step)};
   }
@@ -40,7 +42,8 @@ struct Operand {
 
   DEVICE void copy_next(uint32_t stage, bool wanted) {
 #pragma unroll
-    for (int i = 0; i < S::kTiles; ++i) cursors[i].copy_and_advance(tile(stage, i), wanted);
+    for (int i = 0; i < S::kTiles; ++i)
+      cursors[i].copy_and_advance(tile(stage, i), first_place, wanted);
   }
 
   DEVICE void copy_any(uint32_t stage, int step) const {
@@ -103,13 +106,13 @@ struct Portable {
   static constexpr int kStages = kRingBytes / kStageBytes;
   static constexpr bool kCarries = Op::kSecondIsVariance && std::is_same_v<Precision, Tf32>;
   // With few warps, the epilogue's loads must run further ahead.
-  static constexpr int kInputRegisters = kExtent == 64 ? 56 : 112;
+  static constexpr int kInputRegisters = kExtent == 32 ? 112 : 56;
   static_assert(kStages >= 3);
   using WarpSums = Sums<kProducts, kPatches, Op::kTotals>;
 
   static DEVICE uint32_t warp() { return threadIdx.x / 32; }
-  static DEVICE uint32_t warp_row() { return warp() / kPatches * (kExtent / 2); }
-  static DEVICE uint32_t warp_col() { return warp() % kPatches * 32; }
+  static DEVICE uint32_t row_of(uint32_t warp) { return warp / kPatches * (kExtent / 2); }
+  static DEVICE uint32_t col_of(uint32_t warp) { return warp % kPatches * 32; }
   // In the first column of tiles, the warps of a row each total one patch of the left operand.
   static DEVICE uint32_t totals_row() { return 16 * warp(); }
 
@@ -123,8 +126,10 @@ struct Portable {
     // The last slice's loads are done after this, and the ring is free.
     __syncthreads();
     if (!sums.combine(schedule, work, warp(), kWarps)) return;
+    const uint32_t finisher = uniform_warp();
     Source source(sums, ring);
-    finish_column<Op, 16 * kPatches, kInputRegisters>(p, work.row0 + warp_row(), work.col0 + warp_col(), source);
+    finish_column<Op, 16 * kPatches, kInputRegisters>(p, work.row0 + row_of(finisher),
+                                                      work.col0 + col_of(finisher), source);
     if constexpr (Op::kTotals) {
       if (work.col0 == 0) Op::finish_totals(p, work.row0 + totals_row(), sums);
     }
@@ -132,8 +137,8 @@ struct Portable {
 
   static DEVICE void multiply(WarpSums& sums, const typename Op::Params& p, const Work& work,
                               int steps, uint32_t ring) {
-    Left left(Op::left(p), work.row0, warp_row(), work.first_step);
-    Right right(Op::right(p), work.col0, warp_col(), work.first_step);
+    Left left(Op::left(p), work.row0, row_of(warp()), work.first_step);
+    Right right(Op::right(p), work.col0, col_of(warp()), work.first_step);
     // Cursors fill the steps before this one, and the loader the rest.
     const int cursor_end =
         left.has_cursors() && right.has_cursors() ? min(work.end_step, steps - 1) : 0;
@@ -168,7 +173,8 @@ struct Portable {
     load_slice(ring, 0);
 
     Carry<4 * kPatches> carry;
-    uint32_t stage = ring, spare = ring + (kStages - 1) * kStageBytes;
+    const uint32_t last_stage = __shfl_sync(0xffffffffu, ring + (kStages - 1) * kStageBytes, 0);
+    uint32_t stage = ring, spare = last_stage;
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
       const int filled = step + kStages - 1;
@@ -194,7 +200,7 @@ struct Portable {
           ptx::wait_for_copies<kStages - 2>();
           __syncthreads();
           spare = stage;
-          stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
+          stage += stage == last_stage ? (1 - kStages) * kStageBytes : kStageBytes;
         }
         load_slice(stage, (slice + 1) % kSlices);
         if (slice == 0) left.copy_next(spare, filled < cursor_end);
@@ -227,7 +233,7 @@ struct Portable {
   // The warp's sums, for `finish_column`. The ring has room for three patches of each warp, so a
   // fourth waits in its registers until the first has been finished.
   struct Source {
-    static constexpr int kStaged = kPatches < 3 ? kPatches : 3;
+    static constexpr int kStaged = kPatches < 3 ? kPatches : 3, kRowsAtOnce = 1;
     using WarpStaging = Staging<kProducts, kStaged>;
     static_assert(kWarps * WarpStaging::kBytes <= kRingBytes);
 
@@ -263,8 +269,9 @@ struct Portable {
   };
 };
 
-#define PRODUCT(name, Op, E, Shapes, extent)                                              \
-  extern "C" __global__ __launch_bounds__(2 * extent, kPortableBlocks<extent>) void name( \
-      const Op<E, Shapes, PRECISION>::Params p, const Schedule s) {                       \
-    Portable<Op<E, Shapes, PRECISION>, extent>::run(p, s);                                \
+#define PRODUCT(name, Op, E, Shapes, extent)                                               \
+  extern "C" __global__                                                                    \
+  __launch_bounds__(2 * extent, (kPortableBlocks<extent, PRECISION::kIsSplit>)) void name( \
+      const Op<E, Shapes, PRECISION>::Params p, const Schedule s) {                        \
+    Portable<Op<E, Shapes, PRECISION>, extent>::run(p, s);                                 \
   }

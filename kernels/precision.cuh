@@ -14,6 +14,7 @@ struct Raw {
 struct Bf16 {
   using Element = uint16_t;
   static constexpr DType kType = kBf16;
+  static constexpr bool kIsSplit = false;
   using OfNoise = Bf16;
   using Fragment = Raw;
 
@@ -46,6 +47,7 @@ struct F16 : Bf16 {
 struct Tf32 {
   using Element = uint32_t;
   static constexpr DType kType = kF32;
+  static constexpr bool kIsSplit = false;
   using OfNoise = Tf32;
   using Fragment = Raw;
 
@@ -74,6 +76,7 @@ struct Tf32 {
 
 // Splits each value into two tf32 parts, and adds the three products that matter.
 struct F32 : Tf32 {
+  static constexpr bool kIsSplit = true;
   using OfNoise = F32;
   struct Fragment {
     Raw high, low;

@@ -22,11 +22,11 @@ DEVICE uint32_t opaque(uint32_t value) {
   return value;
 }
 
-#define UNARY(name, instruction)                             \
-  DEVICE float name(float x) {                               \
-    float result;                                            \
-    asm(instruction " %0, %1;" : "=f"(result) : "f"(x));     \
-    return result;                                           \
+#define UNARY(name, instruction)                         \
+  DEVICE float name(float x) {                           \
+    float result;                                        \
+    asm(instruction " %0, %1;" : "=f"(result) : "f"(x)); \
+    return result;                                       \
   }
 
 UNARY(exp2, "ex2.approx.ftz.f32")
@@ -68,7 +68,10 @@ DEVICE uint64_t add_product(uint64_t sum, uint32_t a, uint32_t b) {
 template <int kWords>
 DEVICE void load_global(uint32_t (&r)[kWords], uint64_t from) {
   if constexpr (kWords == 2) {
-    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(r[0]), "=r"(r[1]) : "l"(from) : "memory");
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(r[0]), "=r"(r[1])
+                 : "l"(from)
+                 : "memory");
   }
 #pragma unroll
   for (int i = 0; i + 4 <= kWords; i += 4) {
@@ -86,13 +89,15 @@ DEVICE void store_global(uint64_t to, const uint32_t (&r)[kWords]) {
   }
 #pragma unroll
   for (int i = 0; i + 4 <= kWords; i += 4) {
-    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + 4 * i),
-                 "r"(r[i]), "r"(r[i + 1]), "r"(r[i + 2]), "r"(r[i + 3])
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + 4 * i), "r"(r[i]),
+                 "r"(r[i + 1]), "r"(r[i + 2]), "r"(r[i + 3])
                  : "memory");
   }
 }
 
-DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+DEVICE void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
 
 // Starts copying 4 or 16 bytes, of which the first `valid` come from `from` and the rest are zeros.
 template <int kBytes>
@@ -103,7 +108,7 @@ DEVICE void copy_async(uint32_t to, const void* from, uint32_t valid) {
 }
 
 // Starts copying 16 bytes, past L1, and brings the rest of their line into L2.
-DEVICE void copy_chunk_if(bool wanted, uint32_t to, const void* from) {
+DEVICE void copy_chunk_if(bool wanted, uint32_t to, uint64_t from) {
   asm volatile(
       "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n"
       "@wanted cp.async.cg.shared.global.L2::128B [%1], [%2], 16;\n}" ::"r"(uint32_t{wanted}),

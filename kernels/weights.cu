@@ -113,16 +113,16 @@ DEVICE void kl_parts(const KlParams& params) {
   write_block_sums(kl * p.factor, double(kept), params.parts, blockIdx.x);
 }
 
-#define VARIANCE(name, kVariance)                                            \
-  KERNEL prepare_##name(const PosteriorParams p) { prepare<kVariance>(p); }  \
+#define VARIANCE(name, kVariance)                                           \
+  KERNEL prepare_##name(const PosteriorParams p) { prepare<kVariance>(p); } \
   KERNEL prepare_backward_##name(const PosteriorParams p) { prepare_backward<kVariance>(p); }
 
 VARIANCE(free, kFree)
 VARIANCE(softplus, kSoftplus)
 VARIANCE(tied, kTied)
 
-#define DIVERGENCE(name, kVariance, kPrior)                                        \
-  KERNEL kl_parts_##name(const KlParams p) { kl_parts<kVariance, kPrior>(p); }     \
+#define DIVERGENCE(name, kVariance, kPrior)                                    \
+  KERNEL kl_parts_##name(const KlParams p) { kl_parts<kVariance, kPrior>(p); } \
   KERNEL kl_backward_##name(const PosteriorParams p) { kl_backward<kVariance, kPrior>(p); }
 
 DIVERGENCE(free_log_uniform, kFree, kLogUniform)
@@ -164,17 +164,16 @@ KERNEL update(const UpdateParams p) {
 
 KERNEL update_posterior(const UpdatePosteriorParams p) {
   const bool aligned = all_aligned(p.update, p.d_theta, p.d_log_sigma2);
-  for_each_run<4>(p.d_theta, [&](const Ragged<4>& quad) {
-    PosteriorState<4> state;
-    Quad d_theta, d_log_sigma2;
-    at_place(aligned, quad, [&](auto place) {
-      state = PosteriorState<4>::read(p.update, place);
+  for_each_run<8>(p.d_theta, [&](const Ragged<8>& octet) {
+    PosteriorState<8> state;
+    Octet d_theta, d_log_sigma2;
+    at_place(aligned, octet, [&](auto place) {
+      state = PosteriorState<8>::read(p.update, place);
       d_theta = place.read(p.d_theta);
       d_log_sigma2 = place.read(p.d_log_sigma2);
     });
-    const auto next =
-        PosteriorOptimiser(p.update).step<false>(state, d_theta, d_log_sigma2);
-    at_place(aligned, quad, [&](auto place) {
+    const auto next = PosteriorOptimiser(p.update).step<false>(state, d_theta, d_log_sigma2);
+    at_place(aligned, octet, [&](auto place) {
       next.write(p.update, place);
       if (!present(p.update.w)) return;
       place.write_any(p.update.w, next.w);

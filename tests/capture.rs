@@ -62,22 +62,32 @@ struct Memory {
     x: Tensor,
     y: Tensor,
     r: Tensor,
+    d_theta: Tensor,
     d_spread: Tensor,
 }
 
 impl Memory {
     fn new(device: &Device) -> Self {
-        let [w, s, x, y, r, d_spread] = [(); 6].map(|()| filled(device, SIDE, 0.1));
+        let [w, s, x, y, r, d_theta, d_spread] = [(); 7].map(|()| filled(device, SIDE, 0.1));
         let theta = Trained::new(device, SIDE, 0.1);
         let log_sigma2 = Trained::new(device, SIDE, -1.0);
         let bias = Trained::new(device, 1, 0.2);
         let lone = Trained::new(device, SIDE, 0.3);
-        Self { weights: Weights { theta, log_sigma2, w, s }, bias, lone, x, y, r, d_spread }
+        Self {
+            weights: Weights { theta, log_sigma2, w, s },
+            bias,
+            lone,
+            x,
+            y,
+            r,
+            d_theta,
+            d_spread,
+        }
     }
 
     /// Runs each op that takes a step or a KL weight. The output serves as its own gradient.
     fn step(&mut self, device: &Device, step: Step, kl_weight: f32) -> Result<()> {
-        let Self { weights, bias, lone, x, y, r, d_spread } = self;
+        let Self { weights, bias, lone, x, y, r, d_theta, d_spread } = self;
         let noise = Noise::default();
         device.forward(Forward {
             convolution: None,
@@ -98,7 +108,7 @@ impl Memory {
         let posterior = Posterior::free(weights.theta.0[0].view(), weights.log_sigma2.0[0].view());
         device.kl_backward(KlBackward {
             divergence: Divergence { posterior, prior: Prior::LogUniform, factor: kl_weight },
-            d_theta: None,
+            d_theta: Some(d_theta.view_mut()),
             d_spread: d_spread.view_mut(),
             accumulate: false,
         })?;

@@ -116,6 +116,8 @@ fn product_settings() -> Vec<(Product, Placement)> {
         for size in [[0, 4, 4], [4, 0, 4], [4, 4, 0], [1, 700, 9], [700, 1, 9], [3, 9, 8200]] {
             add(size, Variant::Full, Placement::Padded);
         }
+        // Outputs that the copy engine stores, in boxes that overhang them.
+        add([20, 40, 24], Variant::Bare(Activation::Relu), Placement::Padded);
         // Past one tile of the CPU's, both ways.
         add([401, 419, 70], Variant::Bare(Activation::Relu), Placement::Unaligned);
         add([9, 300, 140], Variant::Bare(Activation::Relu), Placement::Padded);

@@ -29,7 +29,7 @@ fn octets(matrix: Matrix) -> usize {
     matrix.rows as usize * matrix.cols.div_ceil(8) as usize
 }
 
-/// A thread of an optimiser takes four.
+/// A thread of the plain optimiser takes four.
 fn quads(matrix: Matrix) -> usize {
     matrix.rows as usize * matrix.cols.div_ceil(4) as usize
 }
@@ -191,7 +191,7 @@ impl Backend for Cuda {
             d_log_sigma2: op.d_log_sigma2.into(),
             update: self.posterior_step(op.update),
         };
-        self.strided(Module::Weights, "update_posterior", quads(params.d_theta), params)
+        self.strided(Module::Weights, "update_posterior", octets(params.d_theta), params)
     }
 
     fn sample_weights(&self, op: SampleWeights<'_>, _: Precision) -> Result<()> {

@@ -134,16 +134,16 @@ impl Cost {
 
     fn others_per_mma(&self) -> f64 {
         let in_bf16 = match self.mainloop {
-            Mainloop::Tiny => 4.0,
-            Mainloop::Small => 2.2,
-            Mainloop::Large => 1.5,
+            Mainloop::Tiny => 4.5,
+            Mainloop::Small => 2.9,
+            Mainloop::Large => 1.9,
             Mainloop::Hopper => return 0.0,
         };
         match self.recipe.precision {
             Precision::Bf16 => in_bf16,
-            Precision::F16 => in_bf16 + 1.5,
+            Precision::F16 => in_bf16 + 3.0,
             Precision::Tf32 => in_bf16 + 3.5,
-            Precision::F32 => in_bf16 / 3.0 + 2.8,
+            Precision::F32 => in_bf16 / 3.0 + 2.9,
         }
     }
 
@@ -152,11 +152,11 @@ impl Cost {
         let Recipe { epilogue, precision, products, .. } = self.recipe;
         let size = precision.dtype().size();
         let (instructions, bytes) = match epilogue {
-            Epilogue::Output if products == 2 => (34.0, 2 * size),
+            Epilogue::Output if products == 2 => (35.0, 2 * size),
             Epilogue::Output => (10.0, size),
-            Epilogue::InputGradient => (12.0, 2 * size),
+            Epilogue::InputGradient => (13.0, 2 * size),
             Epilogue::WeightGradient => (12.0, 8),
-            Epilogue::Update => (88.0, 48 + 2 * size),
+            Epilogue::Update => (90.0, 48 + 2 * size),
         };
         let of_warps = self.elements() / 32.0 * instructions;
         let warps = if self.mainloop == Mainloop::Hopper { 4 } else { self.mainloop.warps() };

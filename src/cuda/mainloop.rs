@@ -1,5 +1,7 @@
 //! The mainloops: their tiles, and what a block of each takes of a multiprocessor.
 
+use crate::Precision;
+
 /// Split-K's workspace, per multiprocessor: the parts of all blocks that it can hold.
 pub(super) const WORKSPACE_BYTES: usize = 8 * 33 * 512;
 /// Split-K's counters, per multiprocessor: one for each warp of those blocks.
@@ -60,17 +62,18 @@ impl Mainloop {
     }
 
     /// The blocks for which the kernel's launch bounds leave registers.
-    pub(super) fn blocks_by_registers(self) -> usize {
+    pub(super) fn blocks_by_registers(self, precision: Precision) -> usize {
         match self {
             Self::Tiny => 4,
+            Self::Small if precision == Precision::F32 => 2,
             Self::Small => 3,
             Self::Large | Self::Hopper => 1,
         }
     }
 
     /// The blocks that run at once on a multiprocessor with this much shared memory.
-    pub(super) fn resident_blocks(self, shared_bytes: usize) -> usize {
+    pub(super) fn resident_blocks(self, precision: Precision, shared_bytes: usize) -> usize {
         let by_memory = shared_bytes / (self.shared_bytes() + RESERVED_SHARED_BYTES);
-        by_memory.clamp(1, self.blocks_by_registers())
+        by_memory.clamp(1, self.blocks_by_registers(precision))
     }
 }

@@ -304,7 +304,12 @@ mod tests {
         for mainloop in [Mainloop::Tiny, Mainloop::Small, Mainloop::Large] {
             let extent = mainloop.extent();
             checks.push(format!("kPortableRingBytes<{extent}> == {}", mainloop.shared_bytes()));
-            checks.push(format!("kPortableBlocks<{extent}> == {}", mainloop.blocks_by_registers()));
+            for (precision, is_split) in
+                [(crate::Precision::Bf16, false), (crate::Precision::F32, true)]
+            {
+                let blocks = mainloop.blocks_by_registers(precision);
+                checks.push(format!("(kPortableBlocks<{extent}, {is_split}>) == {blocks}"));
+            }
         }
         checks.push(format!("kPortableDepthBytes == {}", Mainloop::Small.depth_bytes()));
         checks.push(format!("kHopperDepthBytes == {}", Mainloop::Hopper.depth_bytes()));

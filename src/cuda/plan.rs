@@ -94,7 +94,8 @@ impl Planner {
                 recipe: problem.recipe,
                 mainloop,
                 multiprocessors: self.multiprocessors,
-                resident_blocks: mainloop.resident_blocks(self.shared_bytes),
+                resident_blocks: mainloop
+                    .resident_blocks(problem.recipe.precision, self.shared_bytes),
             };
             self.plans(problem, mainloop).map(move |plan| (plan, plan.cycles(&cost)))
         });
@@ -151,7 +152,8 @@ impl Planner {
         };
 
         // The workspace has room for the parts of all blocks that run at once.
-        let room = self.multiprocessors * mainloop.resident_blocks(self.shared_bytes);
+        let room = self.multiprocessors
+            * mainloop.resident_blocks(problem.recipe.precision, self.shared_bytes);
         let left_over = tiles % self.multiprocessors;
         let most = (room / left_over.max(1)).min(steps).clamp(1, MAX_SPLITS);
         let forced = self.splits.map(|splits| splits.min(most));
@@ -218,7 +220,7 @@ mod tests {
         for precision in Precision::ALL {
             let (plan, launch) =
                 H100.product(problem(Epilogue::Update, precision, [300, 784, 100])).unwrap();
-            let room = 132 * plan.mainloop.resident_blocks(H100.shared_bytes);
+            let room = 132 * plan.mainloop.resident_blocks(precision, H100.shared_bytes);
             assert!((132..=room).contains(&(launch.blocks as usize)), "{precision} {plan:?}");
             assert_eq!(plan.splits, 1);
         }
@@ -249,7 +251,8 @@ mod tests {
                 for planner in planners {
                     let plan = planner.product(problem(epilogue, precision, size)).unwrap().0;
                     let count = planner.multiprocessors;
-                    let wave = count * plan.mainloop.resident_blocks(planner.shared_bytes);
+                    let wave =
+                        count * plan.mainloop.resident_blocks(precision, planner.shared_bytes);
                     let busiest = plan.whole_tiles.div_ceil(count) * plan.steps
                         + (plan.split_tiles * plan.splits).div_ceil(count) * plan.steps_per_split();
                     let useful = (plan.whole_tiles + plan.split_tiles) * plan.steps;

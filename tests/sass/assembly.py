@@ -55,7 +55,9 @@ def assemble(ptxas: Path, ptx: str, architecture: str, *flags: str) -> Assembled
         done = subprocess.run(call, capture_output=True, text=True)
         if done.returncode:
             raise Rejected(done.stderr)
-        return Assembled(cubin.read_bytes(), done.stdout + done.stderr, time.perf_counter() - started)
+        return Assembled(
+            cubin.read_bytes(), done.stdout + done.stderr, time.perf_counter() - started
+        )
 
 
 def disassemble(nvdisasm: Path, cubin: bytes) -> Sass:

@@ -57,7 +57,11 @@ class Checker:
             # Without a real architecture, ptxas only checks its input.
             oldest = architectures(ptx)[0].replace("sm", "compute")
             assemble(self.options.oldest_ptxas, ptx, oldest)
-            return [remarks for arch in architectures(ptx) if (remarks := self.assembled(ptx, arch).remarks)]
+            return [
+                remarks
+                for arch in architectures(ptx)
+                if (remarks := self.assembled(ptx, arch).remarks)
+            ]
         except Rejected as rejection:
             return [str(rejection)]
 

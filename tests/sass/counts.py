@@ -74,7 +74,9 @@ def narrowest_access(trace: Trace) -> int:
     """In bytes, among the global loads and stores."""
     sizes = {"U8": 1, "U16": 2, "64": 8, "128": 16}
     accesses = [own for own, acts in trace if acts and own.name in ("LDG", "STG")]
-    return min(next((sizes[word] for word in own.modifiers if word in sizes), 4) for own in accesses)
+    return min(
+        next((sizes[word] for word in own.modifiers if word in sizes), 4) for own in accesses
+    )
 
 
 def code_kibibytes(trace: Trace) -> float:

@@ -1,7 +1,8 @@
 """Follows one thread through a kernel's SASS, with a real launch's parameters.
 
 It evaluates only the integer instructions that decide branches. Any other result is unknown, and a
-branch on an unknown value is an error, so a trace is exact or there is none.
+branch on an unknown value is an error. Only where predicates are packed into a register do the
+unknown ones count as false.
 """
 
 import operator
@@ -38,6 +39,15 @@ def look_up(table: int, a: int, b: int, c: int) -> int:
     return result
 
 
+def packs_a_predicate(instruction: Instruction) -> bool:
+    """Whether it sets or clears one bit of a register, as ptxas does when it runs out of them."""
+    if instruction.name != "LOP3" or not instruction.operands[2].startswith("0x"):
+        return False
+    to, source, mask, _, table = instruction.operands[:5]
+    changed = int(mask, 16) ^ (WORD if table == "0xc0" else 0)
+    return to == source and changed.bit_count() == 1 and changed < 2**16
+
+
 @dataclass
 class Thread:
     constants: bytes
@@ -63,6 +73,9 @@ class Thread:
                     position = sass.labels[instruction.operands[-1].strip("`()")]
                 continue
             acts = True
+            if packs_a_predicate(instruction):
+                for name in instruction.operands[0], instruction.guard.lstrip("!"):
+                    self.registers[name] = self.registers.get(name) or 0
             try:
                 acts = bool(self.read(instruction.guard))
                 if acts:
@@ -167,10 +180,12 @@ class Thread:
                 low, selectors, high = values
                 pool = struct.pack("<II", low, high)
                 yield to, sum(pool[selectors >> 4 * i & 7] << 8 * i for i in range(4))
+            case "VOTEU":
+                yield to, self.read(sources[-1])
             case "P2R":
-                kept, mask = self.read(sources[1]), self.read(sources[2])
-                bits = sum(self.read(f"P{i}") << i for i in range(7) if mask >> i & 1)
-                yield to, kept & ~mask | bits
+                mask = self.read(sources[2])
+                bits = sum((self.registers.get(f"P{i}") or 0) << i for i in range(7))
+                yield to, (self.registers.get(sources[1]) or 0) & ~mask | bits & mask
             # These three start a division.
             case "I2F" if "RP" in modifiers:
                 yield to, int.from_bytes(struct.pack("<f", next(values)), "little")

@@ -239,7 +239,9 @@ fn operation(mnemonic: &[&str], operands: &mut Operands<'_>) -> Result<Op, Fault
         ["bar", "sync"] => operands.expect(0).map(|()| Op::Barrier)?,
         ["bar", "warp", "sync"] => operands.expect(u32::MAX).map(|()| Op::SyncWarp)?,
         ["membar", "gl"] | ["fence", "sc" | "acq_rel", "gpu"] => Op::Nothing { collective: false },
-        ["prefetch", "global", "L2"] => Op::Nothing { collective: false },
+        ["prefetch", "global", "L2"] => {
+            operands.address().map(|_| Op::Nothing { collective: false })?
+        }
         ["atom", "global", "inc", "u32"] => Op::Increment {
             to: operands.register()?,
             address: operands.address()?,

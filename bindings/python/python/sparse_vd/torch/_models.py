@@ -1,7 +1,7 @@
 """Functions of a whole model."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, overload, Unpack
+from typing import Any, TypeVar, Unpack, overload
 
 import torch
 from torch import Tensor, nn
