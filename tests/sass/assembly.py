@@ -51,7 +51,7 @@ def assemble(ptxas: Path, ptx: str, architecture: str, *flags: str) -> Assembled
         source.write_text(ptx)
         cubin.touch()
         started = time.perf_counter()
-        call = [ptxas, "-arch", architecture, *flags, source, "-o", cubin]
+        call: list[str | Path] = [ptxas, "-arch", architecture, *flags, source, "-o", cubin]
         done = subprocess.run(call, capture_output=True, text=True)
         if done.returncode:
             raise Rejected(done.stderr)

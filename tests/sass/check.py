@@ -1,7 +1,7 @@
 """Prints the counts of the kernels' SASS beside their budgets, from the output of inputs.rs.
 
-It fails if a count is worse than in reached.json; if ptxas reports anything of any kernel, such as a
-spill or a serialised wgmma; or if CUDA 12.0's ptxas cannot read one. ptxas's time is only printed.
+It fails if a count is worse than in reached.json; if ptxas reports anything of any kernel, such as
+a spill or a serialised wgmma; or if CUDA 12.0's ptxas cannot read one. Its time is only printed.
 """
 
 import argparse

@@ -124,6 +124,6 @@ def test_capturing_the_first_step_is_refused():
     layer = svd.Linear(2, 1).cuda()
     layer(torch.ones(1, 2, device="cuda")).sum().backward()
     adam = svd.Adam(layer)
-    with pytest.raises(RuntimeError, match="one step before the capture"):
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            adam.step()
+    refusal = pytest.raises(RuntimeError, match="one step before the capture")
+    with refusal, torch.cuda.graph(torch.cuda.CUDAGraph()):
+        adam.step()

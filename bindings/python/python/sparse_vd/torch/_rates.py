@@ -1,4 +1,4 @@
-"""A parameter group whose rate and KL weight have copies on the GPU, where a graph can read them."""
+"""A parameter group whose rate and KL weight have copies on the GPU, for graphs to read."""
 
 import warnings
 from typing import Any
