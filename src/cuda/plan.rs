@@ -256,7 +256,8 @@ mod tests {
                     let busiest = plan.whole_tiles.div_ceil(count) * plan.steps
                         + (plan.split_tiles * plan.splits).div_ceil(count) * plan.steps_per_split();
                     let useful = (plan.whole_tiles + plan.split_tiles) * plan.steps;
-                    if plan.pieces() >= wave && 5 * useful < 4 * count * busiest {
+                    // A product of one step has no depth to split, and its time is its epilogue's.
+                    if plan.steps > 1 && plan.pieces() >= wave && 5 * useful < 4 * count * busiest {
                         wasteful
                             .push(format!("{count} {precision} {epilogue:?} {size:?} {plan:?}"));
                     }
