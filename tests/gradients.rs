@@ -51,7 +51,12 @@ fn start(method: Method, likelihood: &Likelihood) -> Snapshot {
         });
         (spec, parameters)
     });
-    Snapshot { layers: layers.into(), preprocessing: None, likelihood: likelihood.clone() }
+    Snapshot {
+        layers: layers.into(),
+        preprocessing: None,
+        likelihood: likelihood.clone(),
+        provenance: None,
+    }
 }
 
 fn flatten(model: &Snapshot) -> Vec<f64> {

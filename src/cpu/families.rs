@@ -10,6 +10,9 @@ use crate::ops::{KL_BOUND, KL_CUBIC, Prior, Variance};
 const CUBIC: [f32; 4] =
     [KL_CUBIC[0] as f32, KL_CUBIC[1] as f32, KL_CUBIC[2] as f32, KL_CUBIC[3] as f32];
 
+/// From here down softplus is the exponential, which soon underflows.
+const EXPONENTIAL_BELOW: f32 = -20.0;
+
 /// A tied `log_alpha` as it counts: at most 0.
 #[inline(always)]
 pub(super) fn hold<S: Simd>(log_alpha: Lanes<S>) -> Lanes<S> {
@@ -42,7 +45,8 @@ impl<S: Simd> AnyWeights<S> {
             Variance::Tied => (Weights { theta: one, sigma: exp_scaled(hold(spread), 0.5) }, one),
             Variance::Softplus => {
                 let [sigma, sigmoid] = softplus(spread);
-                (Weights { theta, sigma }, (sigmoid + sigmoid) / sigma)
+                let ratio = spread.simd_lt(EXPONENTIAL_BELOW).select(one, sigmoid / sigma);
+                (Weights { theta, sigma }, ratio + ratio)
             }
         };
         Self { variance, theta, spread, free, slope }
@@ -77,7 +81,9 @@ impl<S: Simd> AnyWeights<S> {
         let log = match self.variance {
             Variance::Free => self.spread,
             Variance::Tied => hold(self.spread),
-            Variance::Softplus => ln(sigma) * 2.0,
+            Variance::Softplus => {
+                self.spread.simd_lt(EXPONENTIAL_BELOW).select(self.spread, ln(sigma)) * 2.0
+            }
         };
         let s = sigma * sigma;
         match prior {
