@@ -41,6 +41,7 @@ pub mod sparse;
 mod stopwatch;
 pub mod tensor;
 pub mod train;
+pub mod tuning;
 pub mod uncertainty;
 
 pub use cpu::{CpuOptions, SimdLevel};

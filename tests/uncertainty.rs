@@ -32,6 +32,7 @@ fn linear(theta: &[f32], outputs: usize, likelihood: Likelihood) -> Snapshot {
     Snapshot {
         layers: vec![(spec, own)],
         preprocessing: Some(Preprocessing::identity(spec.inputs())),
+        provenance: None,
         likelihood,
     }
 }
@@ -117,7 +118,13 @@ fn laplace_is_exact_on_linear_regression() {
 fn hmc_finds_the_posterior_of_linear_regression() {
     let (exact, config) = (
         regression(),
-        HmcConfig { warm_up: 200, draws: 1000, leapfrog_steps: 8, ..HmcConfig::default() },
+        HmcConfig {
+            prior_scale: Some(1.0),
+            warm_up: 200,
+            draws: 1000,
+            leapfrog_steps: 8,
+            ..HmcConfig::default()
+        },
     );
     let (draws, report) =
         Draws::sample_hmc(&cpu(1), &linear(&[0.0; 2], 1, unit_noise(1)), &exact.data, config)
@@ -352,7 +359,7 @@ fn a_subnetwork_too_large_for_memory_is_refused_with_its_size() {
 }
 
 #[test]
-fn samples_of_every_method_have_the_moments_of_training_passes() {
+fn samples_of_every_method_have_the_moments_of_passes_with_drawn_weights() {
     const SAMPLES: usize = 3000;
     let (device, data) = (cpu(1), digits().1.select(&[0, 1]).unwrap());
     let Features::U8(pixels) = data.features() else { unreachable!() };
@@ -376,7 +383,7 @@ fn samples_of_every_method_have_the_moments_of_training_passes() {
         }
         let mut network = Sequential::from_snapshot(&device, &model).unwrap();
         let (mut tape, mut moments) =
-            (Tape::new(&network, Estimator::Lrt, 2).unwrap(), [[0.0; 2]; 4]);
+            (Tape::new(&network, Estimator::Shared, 2).unwrap(), [[0.0; 2]; 4]);
         for index in 0..SAMPLES as u32 {
             tape.sample(&mut network, x.view(), Draw { index, ..Draw::default() }).unwrap();
             for (sums, y) in moments.iter_mut().zip(tape.outputs_to_vec().unwrap()) {

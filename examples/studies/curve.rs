@@ -56,7 +56,7 @@ pub fn run(device: &Device, plot: &Path) -> Outcome {
         device,
         &point,
         &train,
-        HmcConfig { leapfrog_steps: 400, ..HmcConfig::default() },
+        HmcConfig { leapfrog_steps: 400, prior_scale: Some(1.0), ..HmcConfig::default() },
     )?;
     println!("HMC: acceptance {:.2}, R-hat {:.3}\n", report.acceptance, report.r_hat);
     let laplace = Laplace::fit(

@@ -2,6 +2,7 @@
 //!
 //! `cargo run --release --example studies -- --help`
 
+mod calibration;
 mod curve;
 mod mean_field;
 mod mnist;
@@ -39,6 +40,16 @@ enum Study {
         #[arg(long, default_value = "curve.svg")]
         plot: PathBuf,
     },
+    /// Each method's NLL and coverage on generated tables and on yours, with a draw on each core
+    Calibration {
+        /// CSV files whose last column holds values or two classes
+        folder: Option<PathBuf>,
+        #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
+        draws: u64,
+        /// Only the tables with this in their name
+        #[arg(long, default_value = "")]
+        only: String,
+    },
     /// A small mean-field classifier with a wide prior, on 500,000 rows, beside a dense one
     MeanField,
 }
@@ -49,6 +60,9 @@ fn main() -> Outcome {
         Study::Mnist { folder, epochs, plot } => mnist::run(&device, &folder, epochs, &plot),
         Study::Uci { folder } => uci::run(&device, &folder),
         Study::Curve { plot } => curve::run(&device, &plot),
+        Study::Calibration { folder, draws, only } => {
+            calibration::run(folder.as_deref(), draws, &only)
+        }
         Study::MeanField => mean_field::run(&device),
     }
 }

@@ -4,8 +4,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use flate2::bufread::MultiGzDecoder;
-
+use super::text::gunzipped;
 use super::{Dataset, Features, Targets};
 use crate::{Error, Result};
 
@@ -109,14 +108,12 @@ fn pair(images: (&Path, impl BufRead), labels: (&Path, impl BufRead)) -> Result<
 }
 
 /// Returns the number of items, their channels, height and width, and the bytes.
-fn read(mut source: impl BufRead) -> Result<([usize; 4], Vec<u8>), String> {
+fn read(source: impl BufRead) -> Result<([usize; 4], Vec<u8>), String> {
     let describe = |error: std::io::Error| match error.kind() {
         ErrorKind::UnexpectedEof => "the file is cut short".into(),
         _ => format!("the file is corrupt or unreadable: {error}"),
     };
-    let gzipped = source.fill_buf().map_err(describe)?.starts_with(&[0x1F, 0x8B]);
-    let mut source: Box<dyn Read> =
-        if gzipped { Box::new(MultiGzDecoder::new(source)) } else { Box::new(source) };
+    let mut source = gunzipped(source).map_err(describe)?;
     let mut word = || {
         let mut bytes = [0; 4];
         source.read_exact(&mut bytes).map(|()| bytes).map_err(describe)

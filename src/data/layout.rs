@@ -8,7 +8,7 @@ const SEPARATORS: [u8; 4] = *b"\t;,|";
 /// The records from which the layout is judged.
 const SAMPLE: usize = 200;
 
-/// A row that is not blank.
+/// A record, and the line on which it starts.
 pub(super) struct Row {
     pub line: u64,
     record: StringRecord,
@@ -26,6 +26,16 @@ impl Row {
         self.record.iter().take(self.width).map(str::trim)
     }
 
+    pub(super) fn is_blank(&self) -> bool {
+        self.width == 0
+    }
+
+    /// The header of a table that has none.
+    fn numbered(width: usize) -> Self {
+        let record = (1..=width).map(|number| format!("column {number}")).collect();
+        Self { line: 0, record, width }
+    }
+
     fn filled(&self) -> usize {
         self.cells().filter(|cell| !cell.is_empty()).count()
     }
@@ -36,6 +46,11 @@ impl Row {
 }
 
 fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
+    records(text, separator).filter(|row| !row.is_blank())
+}
+
+/// An empty line is no record, but one of separators alone is.
+fn records(text: &str, separator: u8) -> impl Iterator<Item = Row> {
     let reader = ReaderBuilder::new()
         .has_headers(false)
         .flexible(true)
@@ -51,7 +66,8 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
         let lone = before.split('\r').skip(1).filter(|rest| !rest.starts_with('\n'));
         line += (before.bytes().filter(|&byte| byte == b'\n').count() + lone.count()) as u64;
         counted = start;
-        let width = record.len() - record.iter().rev().position(|cell| !cell.trim().is_empty())?;
+        let width =
+            record.len() - record.iter().rev().take_while(|cell| cell.trim().is_empty()).count();
         Some(Row { line, record, width })
     })
 }
@@ -62,7 +78,7 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub(super) fn find(text: &str) -> Result<Self, String> {
+    pub(super) fn find(text: &str, has_header: bool) -> Result<Self, String> {
         // The commonest width of a row, and how common it is.
         let judge = |separator: u8| {
             let widths: Vec<_> = rows(text, separator).take(SAMPLE).map(|row| row.width).collect();
@@ -73,7 +89,11 @@ impl Layout {
             let headed = rows(text, separator)
                 .take(SAMPLE)
                 .any(|row| row.width > 1 && row.numbers().len() < row.filled());
-            (separator, width, if width > 1 && headed { count } else { 0 })
+            // A lone column with decimal commas has a name that they do not split.
+            let named_alone = rows(text, separator)
+                .next()
+                .is_some_and(|row| row.width == 1 && row.numbers().is_empty());
+            (separator, width, if width > 1 && (headed || !named_alone) { count } else { 0 })
         };
         let judged = SEPARATORS.map(judge);
         let (separator, width, _) = judged
@@ -89,6 +109,11 @@ impl Layout {
                 "a quote opens in the row on line {}, and never closes",
                 last.line
             ));
+        }
+        if !has_header {
+            let widest = rows(text, separator).take(SAMPLE).map(|row| row.width).max();
+            let header = Row::numbered(widest.ok_or("the file holds no table")?);
+            return Ok(Self { separator, header });
         }
         let mut titles = Vec::new();
         let is_title = |row: &Row| {
@@ -110,21 +135,37 @@ impl Layout {
         let counts = numbers.len() > 1
             && [0.0, 1.0].contains(&numbers[0])
             && numbers.windows(2).all(|pair| pair[1] == pair[0] + 1.0);
-        if numbers.len() < header.filled().saturating_sub(1).max(1) || counts {
+        let recurs = |row: Row| {
+            let mut pairs = row.cells().zip(header.cells());
+            row.record != header.record
+                && pairs.any(|(cell, name)| cell == name && name.contains(char::is_alphabetic))
+        };
+        let is_data = numbers.len() >= header.filled().saturating_sub(1).max(1)
+            || !numbers.is_empty() && rows(text, separator).take(SAMPLE).any(recurs);
+        if !is_data || counts {
             return Ok(Self { separator, header });
         }
         Err(match titles.last().filter(|title| title.filled() > 1) {
             Some(title) => too_wide(&header, title),
             None => format!(
-                "line {} holds numbers where the columns' names should be; add a header row whose names have letters",
+                "line {} holds numbers where the columns' names should be; add a header row whose names have letters, or give --no-header",
                 header.line
             ),
         })
     }
 
-    /// The rows below the header.
-    pub(super) fn rows<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Row> {
-        rows(text, self.separator).skip_while(|row| row.line <= self.header.line)
+    /// The records below the header. With one column, an empty line among them is a blank one.
+    pub(super) fn records<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Row> {
+        let mut next_line = None;
+        let below = records(text, self.separator).skip_while(|row| row.line <= self.header.line);
+        below.flat_map(move |row| {
+            let first_empty = next_line.unwrap_or(row.line);
+            if self.header.width == 1 {
+                next_line = Some(row.line + 1 + row.cell(0).matches('\n').count() as u64);
+            }
+            let blank = |line| Row { line, record: StringRecord::new(), width: 0 };
+            (first_empty..row.line).map(blank).chain([row])
+        })
     }
 }
 

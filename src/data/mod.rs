@@ -1,31 +1,43 @@
 //! Data sets in host memory, and the files that they come from.
 
+mod cells;
+mod examples;
 mod idx;
 mod layout;
 mod numbers;
+mod standardise;
+mod survey;
 mod table;
+mod tally;
+mod text;
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::SliceRandom;
 
+pub use examples::Examples;
 pub use idx::{MAX_IDX_BYTES, Split};
 pub use numbers::Decimal;
-pub use table::{MAX_CLASSES, MAX_TABLE_BYTES, Table, TableOptions, Task};
+pub use survey::{Survey, TableOptions, Task};
+pub use table::{Format, Table};
+pub use tally::MAX_CLASSES;
+pub use text::MAX_TABLE_BYTES;
 
 use crate::error::require;
-use crate::nn::{Columns, Likelihood, Preprocessing, TargetScaling};
+use crate::nn::{Columns, Likelihood, Provenance};
 use crate::tensor::check_length;
-use crate::{Element, MAX_DIMENSION, Purpose, Result};
+use crate::{MAX_DIMENSION, Purpose, Result};
 
 /// The examples' raw values, row by row.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Features {
     /// Pixels, which stay bytes until a batch is built.
     U8(Vec<u8>),
-    /// Finite numbers.
+    /// Finite numbers. A table's are NaN where they are missing, and count from their column's
+    /// [origin](crate::nn::Number::origin).
     F32(Vec<f32>),
 }
 
@@ -34,7 +46,8 @@ pub enum Features {
 pub enum Targets {
     /// A class for each example, counted from 0.
     Labels(Vec<u32>),
-    /// The same number of finite values for each example, row by row.
+    /// The same number of finite values for each example, row by row. A table's count from their
+    /// origin.
     Values(Vec<f32>),
     /// The examples are only to be predicted.
     Unknown,
@@ -152,48 +165,6 @@ impl Dataset {
         }
     }
 
-    /// Centres target values, and gives them a mean variance of 1.
-    pub fn target_scaling(&self) -> Option<TargetScaling> {
-        let Targets::Values(values) = &self.targets else { return None };
-        let mean = self.column_means(values, |_, value| value);
-        let variances = self.column_means(values, |j, value| (value - mean[j]).powi(2));
-        let deviation = (variances.iter().sum::<f64>() / mean.len() as f64).sqrt();
-        Some(TargetScaling { mean, deviation: if deviation > 0.0 { deviation } else { 1.0 } })
-    }
-
-    /// Centres each feature. Pixels share one scale, which makes the brightest 1; other features
-    /// each get unit variance. A constant one gets a scale of 0, as nothing can be learned about it.
-    pub fn preprocessing(&self) -> Preprocessing {
-        let (means, spreads) = match &self.features {
-            Features::U8(pixels) => {
-                let brightest = pixels.iter().copied().max().unwrap_or(0);
-                (self.column_means(pixels, |_, value| value), vec![brightest.into(); self.inputs()])
-            }
-            Features::F32(values) => {
-                let means = self.column_means(values, |_, value| value);
-                let variances = self.column_means(values, |j, value| (value - means[j]).powi(2));
-                (means, variances.into_iter().map(f64::sqrt).collect())
-            }
-        };
-        let scale = |spread: f64| Some(spread.recip() as f32).filter(|scale| scale.is_finite());
-        Preprocessing {
-            offset: means.into_iter().map(|mean| mean as f32).collect(),
-            scale: spreads.into_iter().map(|spread| scale(spread).unwrap_or(0.0)).collect(),
-            targets: None,
-            columns: self.columns.clone(),
-        }
-    }
-
-    fn column_means<T: Element>(&self, values: &[T], term: impl Fn(usize, f64) -> f64) -> Vec<f64> {
-        let mut sums = vec![0.0; values.len() / self.examples()];
-        for row in values.chunks(sums.len()) {
-            for (j, (sum, value)) in sums.iter_mut().zip(row).enumerate() {
-                *sum += term(j, value.to_f64());
-            }
-        }
-        sums.into_iter().map(|sum| sum / self.examples() as f64).collect()
-    }
-
     /// Splits off a seeded random `fraction` of the examples: returns the rest, then those.
     pub fn hold_out(&self, fraction: f64, seed: u64) -> Result<(Self, Self)> {
         let count = (fraction * self.examples() as f64).round() as usize;
@@ -202,10 +173,34 @@ impl Dataset {
             "holding out {fraction} of {} examples leaves one part empty",
             self.examples()
         );
+        self.split(0..count, seed)
+    }
+
+    /// Shuffles the examples by the seed, and returns the rest, then those at these places.
+    pub(crate) fn split(&self, places: Range<usize>, seed: u64) -> Result<(Self, Self)> {
         let mut order = vec![0; self.examples()];
         shuffle(&mut order, Purpose::Holdout.key(seed, 0));
-        let (held, rest) = order.split_at(count);
-        Ok((self.select(rest)?, self.select(held)?))
+        let held = Vec::from_iter(order.drain(places));
+        Ok((self.select(&order)?, self.select(&held)?))
+    }
+
+    /// What a model records of it.
+    pub fn provenance(&self) -> Provenance {
+        Provenance { examples: self.examples(), checksum: self.checksum(), unseen: None }
+    }
+
+    /// Whether these are the model's training rows.
+    pub fn is_source_of(&self, model: &Provenance) -> bool {
+        self.examples() == model.examples && self.checksum() == model.checksum
+    }
+
+    /// Whether they are, or include those as the rest of a [`hold_out`](Self::hold_out) with seed 0.
+    pub fn includes_source_of(&self, model: &Provenance) -> bool {
+        match self.examples().checked_sub(model.examples) {
+            None => false,
+            Some(0) => self.is_source_of(model),
+            Some(held) => self.split(0..held, 0).is_ok_and(|(rest, _)| rest.is_source_of(model)),
+        }
     }
 
     /// These examples, counted from 0, in this order.

@@ -13,6 +13,8 @@ pub enum Decimal {
     Comma,
 }
 
+const UNITS: [char; 6] = ['$', '€', '£', '¥', '₹', '%'];
+
 /// Whether the digits come in thousands, parted by this mark.
 fn is_grouped(whole: &str, mark: char) -> bool {
     let mut groups = whole.trim_start_matches(['-', '+']).split(mark);
@@ -40,6 +42,18 @@ impl Decimal {
             if self == Self::Point { cell.parse().ok().or_else(plain) } else { plain() }?;
         Some(value).filter(|value| value.is_finite())
     }
+
+    /// A finite number, and the currency or percent sign that it may carry.
+    pub(super) fn parse_amount(self, cell: &str) -> Option<(f64, Option<char>)> {
+        if let Some(value) = self.parse(cell) {
+            return Some((value, None));
+        }
+        let unit = cell.chars().find(|letter| UNITS.contains(letter))?;
+        let (before, after) = cell.split_once(unit)?;
+        let is_at_an_end = after.is_empty() || matches!(before, "" | "-" | "+");
+        let value = self.parse(&format!("{}{}", before.trim(), after.trim()))?;
+        is_at_an_end.then_some((value, Some(unit)))
+    }
 }
 
 /// What a file's cells say of its decimal mark. Each cell is kept with its line.
@@ -56,12 +70,13 @@ impl Evidence {
         if !cell.contains(',') && (self.only[0].is_some() || !cell.contains('.')) {
             return;
         }
-        let place = match [Decimal::Point, Decimal::Comma].map(|mark| mark.parse(cell).is_some()) {
-            [true, false] => &mut self.only[0],
-            [false, true] => &mut self.only[1],
-            [true, true] => &mut self.doubtful[usize::from(cell.contains(','))],
-            _ => return,
-        };
+        let place =
+            match [Decimal::Point, Decimal::Comma].map(|mark| mark.parse_amount(cell).is_some()) {
+                [true, false] => &mut self.only[0],
+                [false, true] => &mut self.only[1],
+                [true, true] => &mut self.doubtful[usize::from(cell.contains(','))],
+                _ => return,
+            };
         place.get_or_insert_with(|| (line, cell.into()));
     }
 
@@ -73,6 +88,8 @@ impl Evidence {
     /// A point is in doubt only beside semicolons, which go with decimal commas.
     pub(super) fn verdict(self, separator: u8) -> Result<Decimal, String> {
         let [point, comma] = self.doubtful;
+        // Dollars and pounds are written with commas between their thousands.
+        let comma = comma.filter(|(_, cell)| !cell.trim_start_matches('-').starts_with(['$', '£']));
         match (self.only, comma.or(point.filter(|_| separator == b';'))) {
             ([Some((first, point)), Some((second, comma))], _) => Err(format!(
                 "line {first} has `{point}` with a decimal point, but line {second} has `{comma}` with a decimal comma"

@@ -4,16 +4,27 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use tempfile::TempPath;
-
+use super::Reservation;
 use crate::{Error, Result};
 
-/// The file that a path names, through any link, its permissions, and a temporary file beside it.
-fn stage(path: &Path) -> io::Result<(PathBuf, fs::Permissions, TempPath)> {
+/// The file that a path names, through any link.
+pub(super) fn target_of(path: &Path) -> io::Result<PathBuf> {
     // A link whose target does not exist yet cannot be canonicalised.
     let dangling =
         || fs::read_link(path).map_or(path.into(), |link| path.parent().unwrap_or(path).join(link));
-    let target = fs::canonicalize(path).or_else(|_| std::path::absolute(dangling()))?;
+    fs::canonicalize(path).or_else(|_| std::path::absolute(dangling()))
+}
+
+/// An empty file that is to take the place of another.
+struct Staged {
+    path: PathBuf,
+    target: PathBuf,
+    permissions: fs::Permissions,
+    _folder: Reservation,
+}
+
+fn stage(path: &Path) -> io::Result<Staged> {
+    let target = target_of(path)?;
     let existing = match fs::metadata(&target) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => None,
         found => Some(found?),
@@ -22,18 +33,18 @@ fn stage(path: &Path) -> io::Result<(PathBuf, fs::Permissions, TempPath)> {
     if names_folder || existing.as_ref().is_some_and(|existing| !existing.is_file()) {
         return Err(io::Error::other("this is a folder or a device, not a file"));
     }
-    // `create_new` gives the permissions of any other new file, where `tempfile` would give 0600.
-    let create = |path: &Path| fs::File::create_new(path);
-    let staged = tempfile::Builder::new().make_in(target.parent().unwrap_or(&target), create)?;
+    let folder = Reservation::for_saving(&target)?;
+    let path = folder.folder().join("staged");
+    let file = fs::File::create_new(&path)?;
     // The file that it replaces may be private.
     #[cfg(unix)]
     if let Some(existing) = &existing {
         use std::os::unix::fs::PermissionsExt;
         let writable = existing.permissions().mode() | 0o200;
-        staged.as_file().set_permissions(fs::Permissions::from_mode(writable))?;
+        file.set_permissions(fs::Permissions::from_mode(writable))?;
     }
-    let permissions = existing.map_or_else(|| staged.as_file().metadata(), Ok)?.permissions();
-    Ok((target, permissions, staged.into_temp_path()))
+    let permissions = existing.map_or_else(|| file.metadata(), Ok)?.permissions();
+    Ok(Staged { path, target, permissions, _folder: folder })
 }
 
 /// Fails now if a model could not be saved at `path` later. It changes nothing.
@@ -49,7 +60,7 @@ pub fn replace(path: impl AsRef<Path>, bytes: &[u8]) -> Result<()> {
 /// The same, where `write` fills or replaces the file that it is given.
 pub(super) fn replace_with(path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
     let attempt = || -> io::Result<()> {
-        let (target, permissions, staged) = stage(path)?;
+        let Staged { path: staged, target, permissions, _folder } = stage(path)?;
         write(&staged)?;
         let written = fs::File::options().write(true).open(&staged)?;
         if written.metadata()?.permissions() != permissions {
@@ -57,7 +68,7 @@ pub(super) fn replace_with(path: &Path, write: impl FnOnce(&Path) -> io::Result<
         }
         written.sync_all()?;
         drop(written);
-        Ok(staged.persist(target)?)
+        fs::rename(staged, target)
     };
     attempt().map_err(Error::io(path))
 }

@@ -2,6 +2,7 @@
 
 mod atomic;
 mod modules;
+mod reserve;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
@@ -16,13 +17,14 @@ use serde_json::value::{RawValue, to_raw_value};
 pub use atomic::{check_writable, replace};
 pub use modules::Module;
 pub(crate) use modules::{of_specs, to_specs};
+pub use reserve::Reservation;
 
 use crate::memory::require_free;
-use crate::nn::{Likelihood, Preprocessing, Sequential, Snapshot};
+use crate::nn::{Likelihood, Preprocessing, Provenance, Sequential, Snapshot, check_chain};
 use crate::{Device, Error, Result};
 
-/// The version of the file format that this crate writes.
-pub const FORMAT_VERSION: u32 = 1;
+/// The version of the file format that this crate writes. It reads every earlier one.
+pub const FORMAT_VERSION: u32 = 2;
 
 /// All metadata is JSON under this one key. The format leaves the order of several keys open,
 /// which would let equal models differ in their bytes.
@@ -50,6 +52,9 @@ pub struct Metadata {
     /// What the outputs mean.
     #[serde(default)]
     pub likelihood: Likelihood,
+    /// What it was trained on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub provenance: Option<Provenance>,
     /// For a pruned model, what it was before.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pruned: Option<Origin>,
@@ -61,6 +66,15 @@ pub struct Metadata {
     pub training: Option<serde_json::Value>,
 }
 
+impl Metadata {
+    /// The widths of the architecture's input and of its output.
+    pub fn widths(&self) -> Result<[usize; 2]> {
+        let specs = to_specs(&self.architecture)?;
+        check_chain(specs.iter().map(|(spec, _)| spec))?;
+        Ok([specs[0].0.inputs(), specs[specs.len() - 1].0.outputs()])
+    }
+}
+
 /// A posterior that is stored beside a model.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "lowercase")]
@@ -69,6 +83,8 @@ pub enum PosteriorKind {
     Laplace {
         /// Its prior's precision.
         prior_precision: f64,
+        /// What a classifier's logits are divided by, last of all.
+        temperature: Option<f64>,
     },
     /// Samples of all weights.
     Draws {
@@ -139,6 +155,7 @@ impl ModelFile {
             architecture,
             preprocessing: model.preprocessing,
             likelihood: model.likelihood,
+            provenance: model.provenance,
             ..Metadata::default()
         };
         let mut file = Self { path: path.into(), metadata, ..Self::default() };
@@ -170,8 +187,8 @@ impl ModelFile {
                 .map_err(|error| self.problem(format!("module {place}: {error}")))?;
             layers.push((spec, parameters));
         }
-        let Metadata { preprocessing, likelihood, .. } = self.metadata.clone();
-        let model = Snapshot { layers, preprocessing, likelihood };
+        let Metadata { preprocessing, likelihood, provenance, .. } = self.metadata.clone();
+        let model = Snapshot { layers, preprocessing, likelihood, provenance };
         model.check().map(|()| model).map_err(|error| self.problem(error))
     }
 
@@ -303,9 +320,9 @@ fn parse_metadata(text: &str) -> Result<(Envelope, Metadata), String> {
     }
     let corrupt = |error| format!("its metadata is corrupt: {error}");
     let Versioned { format_version } = serde_json::from_str(text).map_err(corrupt)?;
-    if format_version != FORMAT_VERSION {
+    if !(1..=FORMAT_VERSION).contains(&format_version) {
         return Err(format!(
-            "it has format version {format_version}, but this sparse-vd reads version {FORMAT_VERSION}; upgrade sparse-vd"
+            "it has format version {format_version}, but this sparse-vd reads up to version {FORMAT_VERSION}; upgrade sparse-vd"
         ));
     }
     let envelope: Envelope = serde_json::from_str(text).map_err(corrupt)?;

@@ -2,7 +2,8 @@
 
 use super::snapshot::check_chain;
 use super::{
-    Architecture, Layer, LayerSummary, Likelihood, Method, Preprocessing, Pruning, Snapshot, Spec,
+    Architecture, Layer, LayerSummary, Likelihood, Method, Preprocessing, Provenance, Pruning,
+    Snapshot, Spec,
 };
 use crate::error::require;
 use crate::{Activation, Device, Result, Tensor};
@@ -36,6 +37,8 @@ pub struct Sequential {
     /// A Gaussian one's current values are in `log_variance`.
     pub(crate) likelihood: Likelihood,
     pub(crate) log_variance: Option<Tensor>,
+    /// It holds only until the next step of training.
+    pub(crate) provenance: Option<Provenance>,
 }
 
 impl Sequential {
@@ -53,6 +56,7 @@ impl Sequential {
             preprocessing: None,
             likelihood: Likelihood::Categorical,
             log_variance: None,
+            provenance: None,
         })
     }
 
@@ -83,6 +87,7 @@ impl Sequential {
             snapshot.layers.iter().map(|(spec, parameters)| Layer::new(device, *spec, parameters));
         let mut model = Self::new(layers.collect::<Result<_>>()?)?;
         snapshot.preprocessing.iter().try_for_each(|own| model.set_preprocessing(own.clone()))?;
+        model.provenance.clone_from(&snapshot.provenance);
         model.set_likelihood(snapshot.likelihood.clone()).map(|()| model)
     }
 
@@ -93,6 +98,7 @@ impl Sequential {
             layers: layers.collect::<Result<_>>()?,
             preprocessing: self.preprocessing.clone(),
             likelihood: self.likelihood()?,
+            provenance: self.provenance.clone(),
         })
     }
 

@@ -1,8 +1,6 @@
 //! A whole model in host memory.
 
-use serde::{Deserialize, Serialize};
-
-use super::{Likelihood, Parameters, Spec};
+use super::{Likelihood, Parameters, Preprocessing, Provenance, Spec, Unseen};
 use crate::error::require;
 use crate::memory::require_free;
 use crate::ops::Variance;
@@ -11,77 +9,6 @@ use crate::{Activation, Purpose, Result, Threshold};
 /// What training takes for each parameter: its value, its operand or gradient and two moments, and a
 /// copy of three of those for a checkpoint.
 const TRAINING_BYTES: usize = 7 * size_of::<f32>();
-
-/// Turns a raw example into a model's input: `(raw − offset) ⊙ scale`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Preprocessing {
-    /// One per feature.
-    pub offset: Vec<f32>,
-    /// One per feature.
-    pub scale: Vec<f32>,
-    /// For a regression on standardised targets.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub targets: Option<TargetScaling>,
-    /// For a model of a table.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub columns: Option<Columns>,
-}
-
-/// The names in a [`Table`](crate::data::Table).
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Columns {
-    /// In the model's order.
-    pub features: Vec<String>,
-    /// The column to predict.
-    pub target: String,
-    /// Each class's label, unless it is a regression.
-    pub classes: Option<Vec<String>>,
-}
-
-/// Turns a model's outputs into the targets' units: `output · deviation + mean`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct TargetScaling {
-    /// One per output.
-    pub mean: Vec<f64>,
-    /// All outputs share it, so that their errors keep their proportions.
-    pub deviation: f64,
-}
-
-impl Preprocessing {
-    /// Leaves `features` values as they are.
-    pub fn identity(features: usize) -> Self {
-        Self {
-            offset: vec![0.0; features],
-            scale: vec![1.0; features],
-            targets: None,
-            columns: None,
-        }
-    }
-
-    pub(crate) fn check(&self, inputs: usize, outputs: usize) -> Result<()> {
-        require!(
-            [&self.offset, &self.scale].iter().all(
-                |values| values.len() == inputs && values.iter().all(|value| value.is_finite())
-            ),
-            "the preprocessing needs {inputs} finite offsets and scales"
-        );
-        require!(
-            self.targets.as_ref().is_none_or(|TargetScaling { mean, deviation }| {
-                mean.len() == outputs
-                    && mean.iter().all(|mean| mean.is_finite())
-                    && deviation.is_normal()
-                    && *deviation > 0.0
-            }),
-            "the targets' scaling needs {outputs} finite means and a positive deviation"
-        );
-        require!(
-            self.columns.as_ref().is_none_or(|own| own.features.len() == inputs
-                && own.classes.as_ref().is_none_or(|all| all.len() == outputs.max(2))),
-            "the table's names do not fit {inputs} inputs and {outputs} outputs"
-        );
-        Ok(())
-    }
-}
 
 /// A model's layers, parameters, preprocessing and likelihood, on no device.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -92,6 +19,8 @@ pub struct Snapshot {
     pub preprocessing: Option<Preprocessing>,
     /// What the outputs mean.
     pub likelihood: Likelihood,
+    /// What it was trained on, if that is known.
+    pub provenance: Option<Provenance>,
 }
 
 /// Fails unless each layer takes what the one before it gives, and the last gives raw outputs.
@@ -179,6 +108,10 @@ impl Snapshot {
             specs.iter().map(shape).eq(self.specs().iter().map(shape)),
             "the trained model has another architecture"
         );
+        // Its record of how to train its like is for its own methods.
+        if let Some(provenance) = &mut self.provenance {
+            provenance.unseen.take_if(|unseen| matches!(unseen, Unseen::Refit { .. }));
+        }
         for ((old, trained), new) in self.layers.iter_mut().zip(specs) {
             let form =
                 |spec: &Spec| -> (Option<Variance>, _) { (spec.method.variance(), spec.shapes()) };

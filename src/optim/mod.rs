@@ -125,6 +125,7 @@ impl Optimizer {
             ))?;
         }
         self.steps += 1;
+        model.provenance = None;
         Ok(())
     }
 }

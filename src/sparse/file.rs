@@ -21,6 +21,7 @@ impl Pruned {
             architecture,
             likelihood: self.likelihood.clone(),
             preprocessing: self.preprocessing.clone(),
+            provenance: self.provenance.clone(),
             pruned,
             ..Metadata::default()
         };
@@ -92,7 +93,8 @@ impl Pruned {
                 bias: file.take(&name("bias"), &[spec.weights()[0]])?,
             });
         }
-        let Metadata { mut preprocessing, likelihood, .. } = std::mem::take(&mut file.metadata);
+        let Metadata { mut preprocessing, likelihood, provenance, .. } =
+            std::mem::take(&mut file.metadata);
         if let Some(own) = &mut preprocessing {
             (own.offset, own.scale) = (
                 file.take(AFFINE[0], &[origin.features])?,
@@ -105,6 +107,7 @@ impl Pruned {
             layers,
             preprocessing,
             likelihood,
+            provenance,
         };
         model
             .checked()

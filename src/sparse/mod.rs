@@ -25,7 +25,7 @@ pub use program::Program;
 pub use threshold::{LogAlphas, SweepPoint, sweep};
 
 use crate::error::require;
-use crate::nn::{LayerSummary, Likelihood, Preprocessing, Spec, Summary, check_chain};
+use crate::nn::{LayerSummary, Likelihood, Preprocessing, Provenance, Spec, Summary, check_chain};
 use crate::{MAX_DIMENSION, Result};
 
 /// A layer's weights.
@@ -133,6 +133,7 @@ pub struct Pruned {
     layers: Vec<PrunedLayer>,
     preprocessing: Option<Preprocessing>,
     likelihood: Likelihood,
+    provenance: Option<Provenance>,
 }
 
 impl Pruned {
@@ -179,6 +180,20 @@ impl Pruned {
     /// What is done to raw examples, over all features.
     pub fn preprocessing(&self) -> Option<&Preprocessing> {
         self.preprocessing.as_ref()
+    }
+
+    /// The same layers between other ends.
+    pub fn with_ends(
+        self,
+        preprocessing: Option<Preprocessing>,
+        likelihood: Likelihood,
+    ) -> Result<Self> {
+        Self { preprocessing, likelihood, ..self }.checked()
+    }
+
+    /// What it was trained on, if that is known.
+    pub fn provenance(&self) -> Option<&Provenance> {
+        self.provenance.as_ref()
     }
 
     /// What the outputs mean.

@@ -212,14 +212,15 @@ impl Pruned {
         };
         let inputs: Vec<_> = self.inputs.iter().map(|&input| input as usize).collect();
         graph.apply("Gather", [integers(&inputs)], vec![int("axis", 1)]);
-        for (op_type, all) in
-            self.preprocessing.iter().flat_map(|own| [("Sub", &own.offset), ("Mul", &own.scale)])
-        {
-            graph.apply(
-                op_type,
-                [floats(&[inputs.len()], &Vec::from_iter(inputs.iter().map(|&input| all[input])))],
-                Vec::new(),
-            );
+        if let Some(preprocessing) = &self.preprocessing {
+            let live = preprocessing.of_features(&inputs);
+            let remainder = live.remainder.iter().map(|&value| value as f32).collect();
+            for (op_type, values) in [("Sub", live.offset), ("Sub", remainder), ("Mul", live.scale)]
+            {
+                if !values.is_empty() {
+                    graph.apply(op_type, [floats(&[inputs.len()], &values)], Vec::new());
+                }
+            }
         }
         for layer in &self.layers {
             let spec = &layer.spec;

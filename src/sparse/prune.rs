@@ -2,7 +2,7 @@
 
 use super::{Pruned, PrunedLayer, Weights};
 use crate::nn::selection::{Part, Selection, boundaries};
-use crate::nn::{Method, Parameters, Snapshot, Spec};
+use crate::nn::{Method, Parameters, Provenance, Snapshot, Spec};
 use crate::reference::formulas::activate;
 use crate::{MAX_DIMENSION, Result};
 
@@ -120,6 +120,7 @@ impl Pruned {
             layers: kept.parts(&specs).iter().zip(layers).map(shrink).collect(),
             preprocessing: model.preprocessing.clone(),
             likelihood: model.likelihood.clone(),
+            provenance: model.provenance.clone().map(|full| Provenance { unseen: None, ..full }),
         }
         .checked()
     }

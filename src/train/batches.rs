@@ -90,14 +90,14 @@ pub(crate) fn encode(
             || values.iter().all(|value| (0.0..=1.0).contains(value)),
         "a Bernoulli likelihood needs targets from 0 to 1"
     );
-    let Some(TargetScaling { mean, deviation }) = scaling else {
-        return Ok(data.targets().clone());
-    };
+    let unscaled = TargetScaling { mean: vec![0.0], deviation: 1.0 };
+    let TargetScaling { mean, deviation } = scaling.unwrap_or(&unscaled);
+    let origin = data.target_origin();
     Ok(Targets::Values(
         values
             .iter()
             .zip(mean.iter().cycle())
-            .map(|(&value, mean)| ((f64::from(value) - mean) / deviation) as f32)
+            .map(|(&value, mean)| ((f64::from(value) + (origin - mean)) / deviation) as f32)
             .collect(),
     ))
 }
@@ -169,14 +169,20 @@ impl<'a> Batches<'a> {
         tape.score(model, targets, scores).map(|()| x)
     }
 
-    /// Waits for the device, and averages the scores at these positions.
-    pub(crate) fn scores(&self, positions: Range<usize>) -> Result<Scores> {
+    /// Waits for the device, and averages the scores at these positions, in the outputs' units.
+    pub(crate) fn mean_score(&self, positions: Range<usize>) -> Result<Scores> {
         let all = self.scores.to_vec::<f64>()?;
         let pairs = &all.as_chunks::<2>().0[positions];
         let mean =
             |j: usize| pairs.iter().map(|pair| pair[j]).sum::<f64>() / pairs.len().max(1) as f64;
-        let nll = mean(0) + self.targets.shape()[1] as f64 * self.deviation.ln();
-        Ok(Scores { nll, error: mean(1) * self.deviation * self.deviation })
+        Ok(Scores { nll: mean(0), error: mean(1) })
+    }
+
+    /// The same in the targets' units.
+    pub(crate) fn scores(&self, positions: Range<usize>) -> Result<Scores> {
+        let Scores { nll, error } = self.mean_score(positions)?;
+        let nll = nll + self.targets.shape()[1] as f64 * self.deviation.ln();
+        Ok(Scores { nll, error: error * self.deviation * self.deviation })
     }
 }
 

@@ -111,7 +111,7 @@ impl Trainer<'_> {
             config: self.config.clone(),
             step: self.report()?.step,
             precision: self.model.device().precision(),
-            data_checksum: self.batches.data.checksum(),
+            data_checksum: self.provenance.checksum,
             notes,
             compaction: self.compaction.as_ref().map(|compaction| compaction.progress.clone()),
         };

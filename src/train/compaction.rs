@@ -108,12 +108,7 @@ impl Compaction {
     pub(super) fn shrink_model(&self, mut model: Snapshot) -> Snapshot {
         let layers = model.layers.into_iter().zip(self.progress.kept.parts(&self.specs));
         model.layers = layers.map(|((_, full), part)| (part.small, part.take(full))).collect();
-        if let Some(Preprocessing { offset, scale, columns, .. }) = &mut model.preprocessing {
-            *columns = None;
-            for values in [offset, scale] {
-                *values = self.features().iter().map(|&feature| values[feature]).collect();
-            }
-        }
+        model.preprocessing = model.preprocessing.map(|full| full.of_features(&self.features()));
         model
     }
 
@@ -124,7 +119,7 @@ impl Compaction {
                 .map(|((_, small), part)| (part.full, part.restore(small, DEAD_SPREAD)))
                 .collect(),
             preprocessing: self.preprocessing.clone(),
-            likelihood: model.likelihood,
+            ..model
         }
     }
 }

@@ -39,6 +39,10 @@ impl Feed {
                 .is_none_or(|(found, wanted)| found == wanted),
             "the data's columns or classes are not the model's; read the table with the model's columns"
         );
+        let origins = data.origins();
+        let origin = |input: usize| origins[columns.map_or(input, |columns| columns[input])];
+        let offset = |input| (preprocessing.exact_offset(input) - origin(input)) as f32;
+        let offsets = Vec::from_iter((0..inputs).map(offset));
         Ok(Self {
             device: device.clone(),
             features: match data.features() {
@@ -46,10 +50,21 @@ impl Feed {
                     device.tensor(&data.columns_of(values, columns), [examples, inputs])?
                 }
                 Features::F32(values) => {
-                    device.tensor(&data.columns_of(values, columns), [examples, inputs])?
+                    let mut values = data.columns_of(values, columns);
+                    if values.iter().any(|value| value.is_nan()) {
+                        require!(
+                            preprocessing.centred,
+                            "a feature is missing, and the model does not record the means of its training rows; fill the cell in"
+                        );
+                        let cells = values.to_mut().iter_mut().zip(offsets.iter().cycle());
+                        cells
+                            .filter(|(value, _)| value.is_nan())
+                            .for_each(|(value, mean)| *value = *mean);
+                    }
+                    device.tensor(&values, [examples, inputs])?
                 }
             },
-            offset: device.tensor(&preprocessing.offset, [1, inputs])?,
+            offset: device.tensor(&offsets, [1, inputs])?,
             scale: device.tensor(&preprocessing.scale, [1, inputs])?,
             order: device.tensor(&Vec::from_iter(0..examples as u32), [examples, 1])?,
             x: device.zeros(device.precision().dtype(), [batch_size.min(examples), inputs])?,

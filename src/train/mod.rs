@@ -18,7 +18,7 @@ use compaction::Compaction;
 use crate::data::{Dataset, shuffle};
 use crate::error::require;
 use crate::nn::{
-    Architecture, Draw, Estimator, Likelihood, Preprocessing, Sequential, Summary, Tape,
+    Architecture, Draw, Estimator, Likelihood, Preprocessing, Provenance, Sequential, Summary, Tape,
 };
 use crate::optim::{MAX_KL_WEIGHT, Optimizer, RateSchedule, Rates, WarmUp};
 use crate::{Error, Purpose, Result, Rule};
@@ -50,6 +50,11 @@ pub struct TrainConfig {
     pub compact: bool,
     /// Fixes the noise and the order of the examples.
     pub seed: u64,
+    /// Whether [`Trainer::fit`] chooses a learned noise on unseen rows, as it does by default.
+    pub calibrate: bool,
+    /// Whether the run goes on once a layer is pruned to nothing, and then predicts a constant. By
+    /// default that is [`Error::Collapsed`].
+    pub may_collapse: bool,
 }
 
 impl Default for TrainConfig {
@@ -66,6 +71,8 @@ impl Default for TrainConfig {
             weight_decay: 0.0,
             compact: true,
             seed: 0,
+            calibrate: true,
+            may_collapse: false,
         }
     }
 }
@@ -88,7 +95,7 @@ impl TrainConfig {
         self
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let Self { learning_rate, kl_weight, .. } = *self;
         require!(
             self.epochs > 0 && self.batch_size > 0,
@@ -131,8 +138,24 @@ pub struct Trainer<'a> {
     batches: Batches<'a>,
     tape: Tape,
     compaction: Option<Compaction>,
+    provenance: Provenance,
     /// The positions of the current epoch that have been trained on; `None` before its shuffle.
     seen: Option<std::ops::Range<usize>>,
+}
+
+impl Sequential {
+    /// Gives it the likelihood and the preprocessing that [`Trainer::new`] describes.
+    pub(crate) fn suit(&mut self, data: &Dataset) -> Result<()> {
+        let fits = self.outputs() == data.outputs();
+        if self.likelihood == Likelihood::Categorical && fits {
+            self.set_likelihood(data.likelihood())?;
+        }
+        if self.preprocessing().is_none() && self.inputs() == data.inputs() {
+            let targets = data.target_scaling().filter(|_| fits && self.learns_noise());
+            self.set_preprocessing(Preprocessing { targets, ..data.preprocessing() })?;
+        }
+        Ok(())
+    }
 }
 
 impl<'a> Trainer<'a> {
@@ -141,14 +164,7 @@ impl<'a> Trainer<'a> {
     /// noise.
     pub fn new(mut model: Sequential, data: &'a Dataset, config: TrainConfig) -> Result<Self> {
         config.check()?;
-        let fits = model.outputs() == data.outputs();
-        if model.likelihood == Likelihood::Categorical && fits {
-            model.set_likelihood(data.likelihood())?;
-        }
-        if model.preprocessing().is_none() && model.inputs() == data.inputs() {
-            let targets = data.target_scaling().filter(|_| fits && model.learns_noise());
-            model.set_preprocessing(Preprocessing { targets, ..data.preprocessing() })?;
-        }
+        model.suit(data)?;
         let batches = Batches::new(model.ends(), data, None, config.batch_size)?;
         let tape = Tape::new(&model, config.estimator, config.batch_size.min(data.examples()))?;
         let optimizer =
@@ -156,7 +172,9 @@ impl<'a> Trainer<'a> {
         let specs = model.layers().iter().map(|layer| *layer.spec()).collect();
         let compaction =
             Compaction::new(specs, model.preprocessing().cloned()).filter(|_| config.compact);
-        let trainer = Self { model, optimizer, config, batches, tape, compaction, seen: None };
+        let provenance = data.provenance();
+        let trainer =
+            Self { model, optimizer, config, batches, tape, compaction, provenance, seen: None };
         // The step is a 32-bit word of the noise counter.
         require!(
             trainer.total_steps() <= 1 << 32,
@@ -165,16 +183,26 @@ impl<'a> Trainer<'a> {
         Ok(trainer)
     }
 
-    /// Takes the remaining steps, and returns the trained model.
-    pub fn fit(mut self) -> Result<Sequential> {
+    /// Takes the remaining steps, with no report for most of the epochs that are too short to bear one.
+    pub(crate) fn run_to_the_end(&mut self) -> Result<()> {
+        let has_long_epochs = self.steps_per_epoch() > 10;
         while !self.is_finished() {
-            self.step()?;
+            if self.advance()?
+                && (has_long_epochs || self.is_finished() || self.is_due_for_review())
+            {
+                self.end_epoch()?;
+            }
         }
-        self.model()
+        Ok(())
     }
 
     /// Takes one step. The last of an epoch returns that epoch's [`report`](Self::report).
     pub fn step(&mut self) -> Result<Option<Report>> {
+        self.advance()?.then(|| self.end_epoch()).transpose()
+    }
+
+    /// Takes one step, and returns whether it has ended an epoch.
+    fn advance(&mut self) -> Result<bool> {
         require!(!self.is_finished(), "the run has taken all of its steps");
         let (step, steps, examples) =
             (self.steps(), self.total_steps(), self.batches.data.examples());
@@ -202,17 +230,22 @@ impl<'a> Trainer<'a> {
             self.optimizer.backward_and_step(&mut self.model, &mut self.tape, x, None, rates)
         })?;
         self.seen = Some(first_seen..end);
-        if end < examples {
-            return Ok(None);
-        }
+        Ok(end == examples)
+    }
+
+    fn end_epoch(&mut self) -> Result<Report> {
         let report = self.report()?;
-        self.compact(report.epoch).map(|()| Some(report))
+        self.compact().map(|()| report)
+    }
+
+    fn is_due_for_review(&self) -> bool {
+        let epoch = self.steps() / self.steps_per_epoch();
+        epoch.is_multiple_of(compaction::INTERVAL.div_ceil(self.steps_per_epoch()))
     }
 
     /// At the end of an epoch, lets the units that have stayed dead go.
-    fn compact(&mut self, epoch: u64) -> Result<()> {
-        let due = epoch.is_multiple_of(compaction::INTERVAL.div_ceil(self.steps_per_epoch()))
-            && !self.is_finished();
+    fn compact(&mut self) -> Result<()> {
+        let due = self.is_due_for_review() && !self.is_finished();
         let Some(compaction) = self.compaction.as_mut().filter(|_| due) else { return Ok(()) };
         let Some(next) = compaction.review(&self.model.snapshot()?) else { return Ok(()) };
         let state = self.state()?;
@@ -234,7 +267,9 @@ impl<'a> Trainer<'a> {
         if !(scores.nll + summary.kl()).is_finite() {
             return Err(Error::Diverged { step });
         }
-        if let Some(layer) = summary.layers.iter().position(|layer| layer.kept == 0) {
+        if let Some(layer) = summary.layers.iter().position(|layer| layer.kept == 0)
+            && !self.config.may_collapse
+        {
             return Err(Error::Collapsed { layer, step });
         }
         Ok(Report { step, epoch: step.div_ceil(self.steps_per_epoch()), scores, summary })
@@ -258,6 +293,10 @@ impl<'a> Trainer<'a> {
     /// Whether every step has been taken.
     pub fn is_finished(&self) -> bool {
         self.steps() >= self.total_steps()
+    }
+
+    pub(crate) fn data(&self) -> &'a Dataset {
+        self.batches.data
     }
 
     /// The run's settings.

@@ -21,7 +21,8 @@ pub(super) struct State {
 impl Trainer<'_> {
     /// The model as it stands, at the size that it started with.
     pub fn snapshot(&self) -> Result<Snapshot> {
-        let model = self.model.snapshot()?;
+        let provenance = Some(self.provenance.clone());
+        let model = Snapshot { provenance, ..self.model.snapshot()? };
         Ok(if let Some(compaction) = &self.compaction {
             compaction.expand_model(model)
         } else {

@@ -4,7 +4,6 @@
 use crate::Result;
 use crate::nn::{Method, Snapshot, Spec};
 
-#[cfg(feature = "laplace")]
 impl Spec {
     /// The number of its weights and biases.
     pub(super) fn flat_len(&self) -> usize {

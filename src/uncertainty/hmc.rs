@@ -7,6 +7,7 @@ use rand::{RngExt, SeedableRng};
 use rand_distr::StandardNormal;
 use serde::Serialize;
 
+use super::hyperpriors::{Hyperpriors, Scales};
 use super::moments::Mixture;
 use crate::error::require;
 use crate::io::{ModelFile, PosteriorKind};
@@ -27,8 +28,9 @@ const TARGET_ACCEPTANCE: f64 = 0.8;
 /// The settings of a run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct HmcConfig {
-    /// Each weight and bias has the prior N(0, scale²); 1 by default.
-    pub prior_scale: f64,
+    /// Each weight and bias has the prior N(0, scale²). By default each layer's weights have a scale
+    /// that is sampled too, and the biases a scale of 1.
+    pub prior_scale: Option<f64>,
     /// 4 by default. Each starts near the model's weights.
     pub chains: usize,
     /// Each chain's trajectories that tune its step size and masses, and are dropped; 500 by default.
@@ -43,7 +45,14 @@ pub struct HmcConfig {
 
 impl Default for HmcConfig {
     fn default() -> Self {
-        Self { prior_scale: 1.0, chains: 4, warm_up: 500, draws: 250, leapfrog_steps: 100, seed: 0 }
+        Self {
+            prior_scale: None,
+            chains: 4,
+            warm_up: 500,
+            draws: 250,
+            leapfrog_steps: 100,
+            seed: 0,
+        }
     }
 }
 
@@ -62,7 +71,7 @@ pub struct HmcReport {
 /// Samples of all weights from their posterior.
 #[derive(Clone, Debug)]
 pub struct Draws {
-    point: Snapshot,
+    pub(super) point: Snapshot,
     values: Vec<f32>,
 }
 
@@ -99,6 +108,8 @@ struct Point {
     /// The negative log of the unnormalised posterior.
     energy: f64,
     gradient: Vec<f64>,
+    /// The mean over the rows, in the outputs' units.
+    nll: f64,
 }
 
 struct Chain<'a> {
@@ -108,6 +119,10 @@ struct Chain<'a> {
     random: Xoshiro256PlusPlus,
     /// Each parameter's scale: the inverse root of its mass.
     scales: Vec<f64>,
+    hyperpriors: Hyperpriors,
+    /// The prior and the noise as they are, and as they were when the masses were set.
+    current: Scales,
+    tuned_for: Scales,
 }
 
 impl Chain<'_> {
@@ -115,8 +130,11 @@ impl Chain<'_> {
         self.network.set(position.iter().map(|&own| own as f32))?;
         let (Movable { model, tape, .. }, examples) =
             (&mut self.network, self.batches.data.examples());
-        let mut gradient: Vec<_> =
-            position.iter().map(|own| own / self.config.prior_scale.powi(2)).collect();
+        let mut gradient: Vec<_> = position
+            .iter()
+            .zip(&self.current.priors)
+            .map(|(value, prior)| value / prior.powi(2))
+            .collect();
         let prior = 0.5 * position.iter().zip(&gradient).map(|(a, b)| a * b).sum::<f64>();
         for start in (0..examples).step_by(BATCH) {
             let x = self.batches.run(model, tape, start..start + BATCH, None)?;
@@ -129,11 +147,37 @@ impl Chain<'_> {
                     .for_each(|(mean, sum)| *sum += mean * x.shape()[0] as f64);
             }
         }
-        Ok(Point {
-            position,
-            energy: prior + examples as f64 * self.batches.scores(0..examples)?.nll,
-            gradient,
-        })
+        let nll = self.batches.mean_score(0..examples)?.nll;
+        Ok(Point { position, energy: prior + examples as f64 * nll, gradient, nll })
+    }
+
+    /// A Gibbs step of the prior and the noise.
+    fn draw_scales(&mut self, point: &mut Point) -> Result<()> {
+        if !self.hyperpriors.are_fixed() {
+            let rows = self.batches.data.examples();
+            self.hyperpriors.draw(
+                &mut self.current,
+                &point.position,
+                point.nll,
+                rows,
+                &mut self.random,
+            );
+            self.network.model.set_likelihood(self.hyperpriors.likelihood(self.current.noise))?;
+            *point = self.at(std::mem::take(&mut point.position))?;
+        }
+        Ok(())
+    }
+
+    /// Each parameter's scale, less if its prior or the noise has narrowed since it was tuned.
+    fn current_scales(&self) -> Vec<f64> {
+        let of_noise = (self.current.noise / self.tuned_for.noise).sqrt().min(1.0);
+        let of_priors =
+            self.current.priors.iter().zip(&self.tuned_for.priors).map(|(now, then)| now / then);
+        self.scales
+            .iter()
+            .zip(of_priors)
+            .map(|(scale, of_prior)| scale * of_prior.min(of_noise))
+            .collect()
     }
 
     fn normals(&mut self) -> Vec<f64> {
@@ -142,6 +186,8 @@ impl Chain<'_> {
 
     /// One trajectory. It returns the probability with which its end was accepted.
     fn advance(&mut self, current: &mut Point, step: f64) -> Result<f64> {
+        self.draw_scales(current)?;
+        let scales = self.current_scales();
         let (mut momentum, mut point) = (self.normals(), current.clone());
         let total = |point: &Point, momentum: &[f64]| {
             point.energy + 0.5 * momentum.iter().map(|own| own * own).sum::<f64>()
@@ -155,15 +201,15 @@ impl Chain<'_> {
                     .zip(scales)
                     .for_each(|((own, gradient), scale)| *own -= 0.5 * step * scale * gradient);
             };
-            kick(&mut momentum, &point, &self.scales);
+            kick(&mut momentum, &point, &scales);
             point = self.at(point
                 .position
                 .iter()
                 .zip(&momentum)
-                .zip(&self.scales)
+                .zip(&scales)
                 .map(|((at, own), scale)| at + step * scale * own)
                 .collect())?;
-            kick(&mut momentum, &point, &self.scales);
+            kick(&mut momentum, &point, &scales);
             if !point.energy.is_finite() {
                 return Ok(0.0);
             }
@@ -194,6 +240,8 @@ impl Chain<'_> {
     fn warm_up(&mut self, current: &mut Point) -> Result<f64> {
         let quarter = self.config.warm_up.div_ceil(4);
         self.scales.fill(1.0);
+        self.draw_scales(current)?;
+        self.tuned_for = self.current.clone();
         let (mut step, _) = self.tune(current, 1e-3, quarter)?;
         for _ in 0..2 {
             let (tuned, variances) = self.tune(current, step, quarter)?;
@@ -202,6 +250,7 @@ impl Chain<'_> {
                 .iter_mut()
                 .zip(variances)
                 .for_each(|(scale, variance)| *scale = variance.sqrt().max(tuned * *scale));
+            self.tuned_for = self.current.clone();
             step = 0.05;
         }
         self.tune(current, step, quarter).map(|(step, _)| step)
@@ -224,8 +273,8 @@ fn split_r_hat(series: &[f64], draws: usize) -> f64 {
 }
 
 impl Draws {
-    /// Runs the chains from a model's [point estimate](Snapshot::point_estimate). A Gaussian
-    /// likelihood keeps the model's noise. Each step takes the gradient over all of the data.
+    /// Runs the chains from a model's [point estimate](Snapshot::point_estimate). A learned
+    /// noise is sampled too, and the draws get its mean. Each step takes the gradient over all of the data.
     pub fn sample_hmc(
         device: &Device,
         model: &Snapshot,
@@ -235,6 +284,9 @@ impl Draws {
         let (HmcConfig { prior_scale, chains, warm_up, draws, leapfrog_steps, seed }, point) =
             (config, model.point_estimate()?);
         let start = point.flat();
+        let hyperpriors = Hyperpriors::new(&point, prior_scale.is_none());
+        let prior_scale = prior_scale.unwrap_or(1.0);
+        let first_scales = Scales { priors: vec![prior_scale; start.len()], noise: 1.0 };
         require!(
             prior_scale.is_normal() && prior_scale > 0.0,
             "the prior's scale must be positive, not {prior_scale}"
@@ -259,11 +311,15 @@ impl Draws {
             config,
             random: Xoshiro256PlusPlus::seed_from_u64(Purpose::Prediction.key(seed, u64::MAX)),
             scales: vec![1.0; start.len()],
+            hyperpriors,
+            current: first_scales.clone(),
+            tuned_for: first_scales,
         };
         let (mut all, mut report) = (
             Self { point, values: Vec::new() },
             HmcReport { acceptance: 0.0, step_sizes: Vec::new(), r_hat: 1.0 },
         );
+        let mut noises = 0.0;
         for _ in 0..chains {
             let position = start
                 .iter()
@@ -279,9 +335,12 @@ impl Draws {
             report.step_sizes.push(step);
             for _ in 0..draws {
                 report.acceptance += chain.advance(&mut current, step)? / (chains * draws) as f64;
+                noises += chain.current.noise;
                 all.values.extend(current.position.iter().map(|&own| own as f32));
             }
         }
+        all.point.likelihood = chain.hyperpriors.likelihood(noises / (chains * draws) as f64);
+        all.point.provenance.iter_mut().for_each(|provenance| provenance.unseen = None);
         let watched =
             Vec::from_iter((0..data.examples() as u32).step_by(data.examples().div_ceil(WATCHED)));
         let mut outputs = Vec::new();

@@ -9,33 +9,20 @@ use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand_distr::{Distribution, StandardNormal};
 
-use super::curvature::{self, Columns};
+use super::curvature::Columns;
+use super::folds::Fold;
 use super::jacobian::axes;
 use super::moments::Mixture;
-use super::{Link, PredictOptions, Prediction, Selection, bisect};
+use super::precision::{Subnetwork, Sweep, harmless};
+use super::{Calibration, Link, PredictOptions, Prediction, PriorPrecision, Selection};
 use crate::error::require;
 use crate::io::{ModelFile, PosteriorKind, Values};
 use crate::memory::require_free;
-use crate::nn::Snapshot;
+use crate::nn::{Snapshot, Unseen};
 use crate::{Dataset, Device, Error, Loss, Purpose, Result};
-
-/// The range in which a prior precision is tuned, in powers of ten.
-const DECADES: [i32; 2] = [-4, 6];
 
 /// The peak memory of fitting and saving, in f64 matrices of the subnetwork's size.
 const MATRICES: usize = 5;
-
-/// The precision of the subnetwork's prior, which is N(0, 1/precision) for each weight.
-#[derive(Clone, Copy, Debug, Default)]
-pub enum PriorPrecision<'a> {
-    /// The one that maximises the marginal likelihood.
-    #[default]
-    MarginalLikelihood,
-    /// The one of the lowest negative log-likelihood on this data, at four to a decade.
-    Validation(&'a Dataset),
-    /// This one.
-    Fixed(f64),
-}
 
 /// How to fit a [`Laplace`] posterior.
 #[derive(Clone, Copy, Debug)]
@@ -60,9 +47,11 @@ impl Default for LaplaceConfig<'_> {
 /// passes run on the device, and the f64 algebra on the host.
 #[derive(Clone, Debug)]
 pub struct Laplace {
-    point: Snapshot,
+    pub(super) point: Snapshot,
     indices: Vec<u32>,
     prior_precision: f64,
+    temperature: f64,
+    unseen_rows: usize,
     /// L, where the posterior's precision is L·Lᵀ.
     factor: Mat<f64>,
 }
@@ -82,25 +71,18 @@ fn check_indices(indices: &[u32], point: &Snapshot) -> Result<()> {
     check_memory(indices.len())
 }
 
-fn failed(error: impl std::fmt::Debug) -> Error {
+pub(super) fn failed(error: impl std::fmt::Debug) -> Error {
     Error::Invalid(format!(
         "the posterior's precision cannot be factored ({error:?}); raise the prior precision"
     ))
 }
 
-/// The outputs that stand for Gaussian ones, and the variances that stay with them.
-fn add_marginals(
-    mixture: &mut Mixture,
-    loss: Loss,
-    example: usize,
-    outputs: &[f32],
-    variances: &[f64],
-) {
-    if loss == Loss::SquaredError {
-        return mixture.add(example, outputs, Some(variances));
-    }
-    let probit = |(&y, variance): (&f32, &f64)| f64::from(y) / (1.0 + PI / 8.0 * variance).sqrt();
-    mixture.add(example, &Vec::from_iter(outputs.iter().zip(variances).map(probit)), None);
+/// The logits that stand for Gaussian ones.
+pub(super) fn probit(outputs: &[f32], variances: &[f64]) -> impl Iterator<Item = f64> {
+    outputs
+        .iter()
+        .zip(variances)
+        .map(|(&y, variance)| f64::from(y) / (1.0 + PI / 8.0 * variance).sqrt())
 }
 
 /// R, such that R·ξ has this covariance. Unlike a Cholesky factor, it exists if that is singular.
@@ -116,7 +98,7 @@ fn mixture_of(point: &Snapshot, data: &Dataset) -> Result<Mixture> {
 }
 
 /// Visits each batch's first example, its outputs, and its Jacobian transposed.
-fn linearise(
+pub(super) fn linearise(
     device: &Device,
     point: &Snapshot,
     indices: &[u32],
@@ -129,44 +111,6 @@ fn linearise(
         columns.pull(&axes(batch.len(), point.widths()[1], |_| 1.0))?;
         visit(batch.start, &outputs, &mut columns.rows)
     })
-}
-
-/// In the eigenvectors of the curvature, each precision's variances are one product.
-fn validate(
-    device: &Device,
-    point: &Snapshot,
-    indices: &[u32],
-    curvature: &Mat<f64>,
-    data: &Dataset,
-) -> Result<f64> {
-    let eigen = curvature.self_adjoint_eigen(Side::Lower).map_err(failed)?;
-    let grid: Vec<_> =
-        (4 * DECADES[0]..=4 * DECADES[1]).map(|step| 10f64.powf(f64::from(step) / 4.0)).collect();
-    let inverses =
-        Mat::from_fn(indices.len(), grid.len(), |i, j| (eigen.S()[i].max(0.0) + grid[j]).recip());
-    let (width, mut totals) = (point.widths()[1], vec![0.0; grid.len()]);
-    linearise(device, point, indices, data, |first, outputs, rows| {
-        let mut turned = rows.transpose() * eigen.U();
-        turned.col_iter_mut().flat_map(|col| col.iter_mut()).for_each(|own| *own *= *own);
-        let (variances, batch) = (
-            turned * &inverses,
-            data.select(&Vec::from_iter(first as u32..(first + outputs.len() / width) as u32))?,
-        );
-        totals.iter_mut().enumerate().try_for_each(|(j, total)| {
-            let mut mixture = mixture_of(point, &batch)?;
-            for (example, (outputs, variances)) in
-                outputs.chunks(width).zip(variances.col_as_slice(j).chunks(width)).enumerate()
-            {
-                add_marginals(&mut mixture, point.likelihood.loss(), example, outputs, variances);
-            }
-            mixture.finish().map(|own| *total += own.log_likelihood.iter().sum::<f64>())
-        })
-    })?;
-    Ok(grid
-        .into_iter()
-        .zip(totals)
-        .fold((0.0, f64::NEG_INFINITY), |best, next| if next.1 >= best.1 { next } else { best })
-        .0)
 }
 
 impl Laplace {
@@ -182,13 +126,10 @@ impl Laplace {
         if matches!(config.selection, Selection::Variance | Selection::Swag) {
             check_memory(config.size.min(model.flat().len()))?;
         }
-        Self::fit_indices(
-            device,
-            model,
-            data,
-            &config.selection.choose(device, model, data, config.size, config.seed)?,
-            config.prior,
-        )
+        let choose = |model: &Snapshot, data: &Dataset| {
+            config.selection.choose(device, model, data, config.size, config.seed)
+        };
+        Self::fit_choosing(device, model, data, &choose, config.prior)
     }
 
     /// The same, for these rising places in [`Snapshot::flat`].
@@ -199,48 +140,81 @@ impl Laplace {
         indices: &[u32],
         prior: PriorPrecision<'_>,
     ) -> Result<Self> {
+        Self::fit_choosing(device, model, data, &|_, _| Ok(indices.into()), prior)
+    }
+
+    /// `choose` gives a model's subnetwork.
+    fn fit_choosing(
+        device: &Device,
+        model: &Snapshot,
+        data: &Dataset,
+        choose: &dyn Fn(&Snapshot, &Dataset) -> Result<Vec<u32>>,
+        prior: PriorPrecision<'_>,
+    ) -> Result<Self> {
         let point = model.point_estimate()?;
-        check_indices(indices, &point)?;
-        match prior {
-            PriorPrecision::Fixed(own) => {
+        let aside = match (prior, model.unseen_rows_of(data)) {
+            (PriorPrecision::Fixed(precision), _) => {
                 require!(
-                    own.is_finite() && own > 0.0,
-                    "a prior precision must be positive, not {own}"
+                    precision.is_finite() && precision > 0.0,
+                    "a prior precision must be positive, not {precision}"
                 );
+                None
             }
-            PriorPrecision::Validation(data) => {
-                crate::train::encode(data, &point.likelihood, point.widths()[1], None).map(drop)?
+            (PriorPrecision::Validation(unseen), _) => {
+                crate::train::encode(unseen, &point.likelihood, point.widths()[1], None)?;
+                None
             }
-            PriorPrecision::MarginalLikelihood => {}
+            (PriorPrecision::Automatic, Some(&Unseen::Aside(rows))) => {
+                Some(Fold::aside(data, rows)?)
+            }
+            _ => None,
+        };
+        let (data, prior) = match &aside {
+            Some(fold) => (&fold.fitted, PriorPrecision::Validation(&fold.unseen)),
+            None => (data, prior),
+        };
+        let indices = choose(model, data)?;
+        check_indices(&indices, &point)?;
+        let mut subnetwork = Subnetwork::new(device, point, indices, data)?;
+
+        let mut sweep = Sweep::new(&subnetwork.point);
+        match prior {
+            PriorPrecision::Validation(unseen) => sweep.add(device, &subnetwork, unseen)?,
+            PriorPrecision::Automatic => sweep.add_refits(device, model, data, choose)?,
+            PriorPrecision::Fixed(_) | PriorPrecision::MarginalLikelihood => {}
         }
-        let mut precision = curvature::whole(device, &point, data, indices)?;
-        require!(precision.is_all_finite(), "the network's gradients overflow on this data");
+        let mut temperature = 1.0;
         let prior_precision = match prior {
-            PriorPrecision::Fixed(own) => own,
-            PriorPrecision::Validation(data) => {
-                validate(device, &point, indices, &precision, data)?
+            PriorPrecision::Fixed(precision) => precision,
+            PriorPrecision::MarginalLikelihood => subnetwork.most_likely_precision()?,
+            _ if sweep.rows() == 0 => {
+                harmless(device, &subnetwork, data, subnetwork.most_likely_precision()?)?
             }
-            // MacKay's condition: the precision times |θ|² is the number of well-determined directions.
-            PriorPrecision::MarginalLikelihood => {
-                let (curvatures, values) = (
-                    precision.self_adjoint_eigenvalues(Side::Lower).map_err(failed)?,
-                    point.flat(),
-                );
-                let squares: f64 =
-                    indices.iter().map(|&at| f64::from(values[at as usize]).powi(2)).sum();
-                let excess = |prior: f64| {
-                    prior * squares
-                        - curvatures
-                            .iter()
-                            .map(|own| own.max(0.0) / (own.max(0.0) + prior))
-                            .sum::<f64>()
-                };
-                10f64.powf(bisect(DECADES.map(f64::from), |decade| excess(10f64.powf(decade))))
+            _ => {
+                let (precision, calibration) = sweep.best(subnetwork.most_likely_precision()?);
+                match calibration {
+                    Calibration::Temperature(chosen) => temperature = chosen,
+                    Calibration::Noise(_) => calibration.apply(&mut subnetwork.point),
+                }
+                precision
             }
         };
+
+        let Subnetwork { mut point, indices, curvature: mut precision } = subnetwork;
+        point.provenance.iter_mut().for_each(|provenance| provenance.unseen = None);
         (0..indices.len()).for_each(|i| precision[(i, i)] += prior_precision);
         let factor = precision.llt(Side::Lower).map_err(failed)?.L().to_owned();
-        Ok(Self { point, indices: indices.into(), prior_precision, factor })
+        Ok(Self { point, indices, prior_precision, temperature, unseen_rows: sweep.rows(), factor })
+    }
+
+    /// The rows, unseen by the network, on which this fit chose its prior. A file does not keep it.
+    pub fn unseen_rows(&self) -> usize {
+        self.unseen_rows
+    }
+
+    /// What a classifier's logits are divided by, after their variance has been taken into account.
+    pub fn temperature(&self) -> f64 {
+        self.temperature
     }
 
     /// The network that it is centred on.
@@ -283,7 +257,12 @@ impl Laplace {
             for (index, outputs) in outputs.chunks(width).enumerate() {
                 let (own, example) = (rows.subcols(index * width, width), first + index);
                 let variances: Vec<_> = own.col_iter().map(|col| col.squared_norm_l2()).collect();
-                add_marginals(&mut marginal, loss, example, outputs, &variances);
+                if loss == Loss::SquaredError {
+                    marginal.add(example, outputs, Some(&variances));
+                } else {
+                    let logits = probit(outputs, &variances).map(|logit| logit / self.temperature);
+                    marginal.add(example, &Vec::from_iter(logits), None);
+                }
                 if samples == 0 {
                     continue;
                 }
@@ -294,8 +273,8 @@ impl Laplace {
                 for _ in 0..samples {
                     xi.fill_with(|| StandardNormal.sample(&mut random));
                     for (i, (logit, &mean)) in logits.iter_mut().zip(outputs).enumerate() {
-                        *logit = f64::from(mean)
-                            + root.row(i).iter().zip(&xi).map(|(r, xi)| r * xi).sum::<f64>();
+                        let noise: f64 = root.row(i).iter().zip(&xi).map(|(r, xi)| r * xi).sum();
+                        *logit = (f64::from(mean) + noise) / self.temperature;
                     }
                     sampled.add(example, &logits, None);
                 }
@@ -324,8 +303,10 @@ impl Laplace {
     /// Saves it atomically, for [`Model::load`](super::Model::load).
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let mut file = ModelFile::of(self.point.clone(), path.as_ref())?;
-        file.metadata.posterior =
-            Some(PosteriorKind::Laplace { prior_precision: self.prior_precision });
+        file.metadata.posterior = Some(PosteriorKind::Laplace {
+            prior_precision: self.prior_precision,
+            temperature: Some(self.temperature),
+        });
         file.insert_indices("posterior.indices".into(), &self.indices);
         let lower: Vec<_> = (0..self.indices.len())
             .flat_map(|j| &self.factor.col_as_slice(j)[j..])
@@ -335,7 +316,14 @@ impl Laplace {
         file.write()
     }
 
-    pub(super) fn from_file(mut file: ModelFile, prior_precision: f64) -> Result<Self> {
+    pub(super) fn from_file(
+        mut file: ModelFile,
+        prior_precision: f64,
+        temperature: f64,
+    ) -> Result<Self> {
+        if temperature <= 0.0 {
+            return Err(file.problem("its temperature is not positive"));
+        }
         let (point, indices) =
             (file.take_model()?.point_estimate()?, file.take_indices("posterior.indices")?);
         check_indices(&indices, &point).map_err(|error| file.problem(error))?;
@@ -353,7 +341,7 @@ impl Laplace {
         let factor = factor.ok_or_else(|| {
             file.problem(format!("`posterior.factor` is not a Cholesky factor for {size} weights"))
         })?;
-        Ok(Self { point, indices, prior_precision, factor })
+        Ok(Self { point, indices, prior_precision, temperature, unseen_rows: 0, factor })
     }
 }
 

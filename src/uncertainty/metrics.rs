@@ -55,7 +55,7 @@ impl Prediction {
             Targets::Labels(labels) => {
                 f64::from(labels[at / self.outputs] as usize == at % self.outputs)
             }
-            Targets::Values(values) => f64::from(values[at]),
+            Targets::Values(values) => f64::from(values[at]) + self.origin,
             Targets::Unknown => f64::NAN,
         };
         let squares: f64 =

@@ -12,12 +12,15 @@
 //! # Ok::<(), sparse_vd::Error>(())
 //! ```
 
+mod calibration;
 #[cfg(feature = "laplace")]
 mod curvature;
 #[cfg(feature = "laplace")]
 mod factored;
 mod flat;
+mod folds;
 mod hmc;
+mod hyperpriors;
 #[cfg(feature = "laplace")]
 mod jacobian;
 #[cfg(feature = "laplace")]
@@ -27,14 +30,21 @@ mod model;
 mod moments;
 mod monte_carlo;
 #[cfg(feature = "laplace")]
+mod precision;
+#[cfg(feature = "laplace")]
 mod subnetwork;
 
+pub use calibration::Calibration;
+pub(crate) use calibration::{Trials, mean};
+pub(crate) use folds::{Fold, MANY_ROWS};
 pub use hmc::{Draws, HmcConfig, HmcReport};
 #[cfg(feature = "laplace")]
-pub use laplace::{Laplace, LaplaceConfig, PriorPrecision};
+pub use laplace::{Laplace, LaplaceConfig};
 pub use metrics::{Bin, Metrics};
 pub use model::{Link, MAX_SAMPLES, Model, PredictOptions};
 pub use moments::Prediction;
+#[cfg(feature = "laplace")]
+pub use precision::PriorPrecision;
 #[cfg(feature = "laplace")]
 pub use subnetwork::Selection;
 

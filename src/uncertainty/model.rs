@@ -8,9 +8,9 @@ use super::moments::Mixture;
 use super::{Draws, Prediction, monte_carlo};
 use crate::error::require;
 use crate::io::{ModelFile, PosteriorKind};
-use crate::nn::{Likelihood, Preprocessing, Snapshot};
+use crate::nn::{Likelihood, Preprocessing, Provenance, Snapshot};
 use crate::sparse::{Compact, Pruned};
-use crate::{Dataset, Device, Result, Sequential};
+use crate::{Dataset, Device, Method, Result, Sequential};
 
 /// The most samples in a prediction.
 pub const MAX_SAMPLES: u32 = 1 << 24;
@@ -48,7 +48,8 @@ impl Default for PredictOptions {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Model {
-    /// A network of any method. Its samples use the local reparameterisation trick, or fresh masks.
+    /// A network of any method. Its samples have fresh masks or weights; a linear layer's outputs
+    /// come by the local reparameterisation trick, which is exact there.
     Network(Snapshot),
     /// It has no noise, and so no model variance.
     Pruned(Pruned),
@@ -68,8 +69,9 @@ impl Model {
             None => file.take_model().map(Self::Network),
             Some(PosteriorKind::Draws { count }) => Draws::from_file(file, count).map(Self::Draws),
             #[cfg(feature = "laplace")]
-            Some(PosteriorKind::Laplace { prior_precision }) => {
-                Laplace::from_file(file, prior_precision).map(Self::Laplace)
+            Some(PosteriorKind::Laplace { prior_precision, temperature }) => {
+                Laplace::from_file(file, prior_precision, temperature.unwrap_or(1.0))
+                    .map(Self::Laplace)
             }
             #[cfg(not(feature = "laplace"))]
             Some(_) => Err(file.problem("a Laplace posterior needs the crate's `laplace` feature")),
@@ -90,6 +92,35 @@ impl Model {
     /// What is done to raw examples.
     pub fn preprocessing(&self) -> Option<&Preprocessing> {
         self.network().map_or_else(Pruned::preprocessing, |own| own.preprocessing.as_ref())
+    }
+
+    /// Sets that, for a model from a framework that did not record it.
+    pub fn set_preprocessing(&mut self, preprocessing: Preprocessing) -> Result<()> {
+        let [inputs, outputs] = self.widths();
+        preprocessing.check(inputs, outputs)?;
+        match self {
+            Self::Network(network) => network.preprocessing = Some(preprocessing),
+            Self::Pruned(pruned) => {
+                *pruned =
+                    pruned.clone().with_ends(Some(preprocessing), pruned.likelihood().clone())?;
+            }
+            #[cfg(feature = "laplace")]
+            Self::Laplace(laplace) => laplace.point.preprocessing = Some(preprocessing),
+            Self::Draws(draws) => draws.point.preprocessing = Some(preprocessing),
+        }
+        Ok(())
+    }
+
+    /// What it was trained on, if that is known.
+    pub fn provenance(&self) -> Option<&Provenance> {
+        self.network().map_or_else(Pruned::provenance, |network| network.provenance.as_ref())
+    }
+
+    /// Whether its prediction is the mean over samples of its noise, as for dropout and mean field.
+    /// Sparse VD's is its pruned mean, which is what gets deployed.
+    pub fn predicts_by_sampling(&self) -> bool {
+        let is_noisy = |method| !matches!(method, Method::Dense | Method::SparseVd);
+        matches!(self, Self::Network(network) if network.layers.iter().any(|(spec, _)| is_noisy(spec.method)))
     }
 
     /// What the outputs mean.
@@ -129,7 +160,7 @@ impl Model {
                 own,
                 data,
                 [options.samples.into(), options.seed],
-                &mut mixture,
+                &mut |examples, outputs| mixture.add_rows(examples, outputs),
             )?,
             Self::Pruned(own) => {
                 mixture.add_rows(all, &Compact::new(device, own.clone())?.outputs_on(data)?)

@@ -31,6 +31,8 @@ pub struct Prediction {
     /// Of each example's target, under the whole mixture. It is empty if the targets are unknown.
     pub log_likelihood: Vec<f64>,
     pub(super) targets: Targets,
+    /// What the target values count from.
+    pub(super) origin: f64,
 }
 
 impl Prediction {
@@ -83,7 +85,7 @@ impl Prediction {
 }
 
 /// `ln(e^a + e^b)`
-fn log_add(a: f64, b: f64) -> f64 {
+pub(super) fn log_add(a: f64, b: f64) -> f64 {
     if a.max(b) == f64::NEG_INFINITY { a } else { a.max(b) + (-(a - b).abs()).exp().ln_1p() }
 }
 
@@ -124,10 +126,16 @@ impl Mixture {
         preprocessing: Option<&Preprocessing>,
     ) -> Result<Self> {
         let examples = data.examples();
+        let origin = data.target_origin();
         let targets = if *data.targets() == Targets::Unknown {
             Targets::Unknown
         } else {
-            encode(data, likelihood, outputs, None)?
+            encode(
+                data,
+                likelihood,
+                outputs,
+                Some(&TargetScaling { mean: vec![origin], deviation: 1.0 }),
+            )?
         };
         let matrix = || try_zeroed(examples.saturating_mul(outputs));
         let sums = Prediction {
@@ -143,6 +151,7 @@ impl Mixture {
                 if targets == Targets::Unknown { 0 } else { examples }
             ],
             targets,
+            origin,
         };
         let scaling = preprocessing
             .and_then(|own| own.targets.clone())
@@ -162,7 +171,7 @@ impl Mixture {
         let outputs = outputs.iter().map(|&y| y.into());
         let value = |j: usize| {
             if let Targets::Values(all) = &self.sums.targets {
-                f64::from(all[example * width + j])
+                f64::from(all[example * width + j]) + self.sums.origin
             } else {
                 0.0
             }

@@ -1,8 +1,9 @@
 //! Many samples of a network's outputs, with the work that they share done once.
 
-use super::moments::Mixture;
+use std::ops::Range;
+
 use crate::nn::{Layer, Parameters, Snapshot, Trace, rows_at_once};
-use crate::ops::{Forward, MaxPool, Operands, Posterior, Prepare, SampleOutputs, Sum, Variance};
+use crate::ops::{Forward, Operands, Posterior, Prepare, SampleOutputs, Sum, Variance};
 use crate::train::Feed;
 use crate::{
     Activation, DType, Dataset, Device, Draw, Estimator, Method, Precision, Purpose, Result, Spec,
@@ -12,7 +13,7 @@ use crate::{
 /// The most rows in a pass. Fewer examples go in several copies, each with noise of its own.
 const ROWS: usize = 512;
 
-/// A layer with Gaussian weights, taken apart so that one mean and variance serve many samples.
+/// A linear layer with Gaussian weights, taken apart so that one mean and variance serve many samples.
 /// Unlike a training pass, it gives each row its own sample of the bias.
 struct Gaussian {
     device: Device,
@@ -22,7 +23,6 @@ struct Gaussian {
     biases: [Option<Tensor>; 2],
     moments: [Tensor; 2],
     squares: Tensor,
-    unpooled: Option<Tensor>,
     rows: usize,
 }
 
@@ -56,7 +56,7 @@ impl Gaussian {
                 operands(Posterior { theta, spread, variance: Variance::Softplus }, None)
             })
             .transpose()?;
-        let outputs = [rows, spec.unpooled().iter().product()];
+        let outputs = [rows, spec.outputs()];
         Ok(Some(Self {
             device: device.clone(),
             spec,
@@ -64,7 +64,6 @@ impl Gaussian {
             biases: bias.map_or([own.bias, None], |both| both.map(Some)),
             moments: [zeros(outputs)?, zeros(outputs)?],
             squares: zeros([rows, spec.inputs()])?,
-            unpooled: spec.pool.map(|_| zeros(outputs)).transpose()?,
             rows: 0,
         }))
     }
@@ -75,7 +74,7 @@ impl Gaussian {
         self.device.sum(Sum { values: x, factors: Some(x), out: squares.reborrow() })?;
         [x, squares.view()].into_iter().enumerate().try_for_each(|(which, x)| {
             self.device.forward(Forward {
-                convolution: self.spec.convolution(),
+                convolution: None,
                 x,
                 w: self.weights[which].view(),
                 bias: self.biases[which].as_ref().map(Tensor::view),
@@ -89,22 +88,20 @@ impl Gaussian {
     fn sample(&mut self, noise: crate::Noise, y: ViewMut<'_>) -> Result<()> {
         let [mean, variance] =
             self.moments.each_ref().map(|moment| moment.view().rows(0..self.rows));
-        let sample = |y: ViewMut<'_>| {
-            self.device.sample_outputs(SampleOutputs {
-                mean,
-                variance: Some(variance),
-                noise,
-                activation: self.spec.activation,
-                y,
-            })
-        };
-        let Some((unpooled, pooling)) = self.unpooled.as_mut().zip(self.spec.pooling()) else {
-            return sample(y);
-        };
-        let mut unpooled = unpooled.view_mut().rows(0..y.shape()[0]);
-        sample(unpooled.reborrow())?;
-        self.device.max_pool(MaxPool { pooling, x: unpooled.view(), y })
+        let activation = self.spec.activation;
+        self.device.sample_outputs(SampleOutputs {
+            mean,
+            variance: Some(variance),
+            noise,
+            activation,
+            y,
+        })
     }
+}
+
+/// LRT would let each position of a convolution meet a sample of its own.
+fn draws_weights(spec: &Spec) -> bool {
+    spec.convolution().is_some() && spec.method.variance().is_some()
 }
 
 enum Stage {
@@ -136,31 +133,35 @@ fn run<'a>(
     Ok(x)
 }
 
-/// Adds `samples` outputs of each example to the mixture, or one if the network has no noise.
+/// Makes `samples` outputs of each example, or one if the network has no noise. `visit` gets some
+/// examples, and rows of outputs that go round them as often as it takes.
 pub(super) fn sample(
     device: &Device,
     model: &Snapshot,
     data: &Dataset,
     [samples, seed]: [u64; 2],
-    mixture: &mut Mixture,
+    visit: &mut dyn FnMut(Range<usize>, &[f32]),
 ) -> Result<()> {
     let (device, specs, examples) =
         (&device.with_precision(Precision::F32)?, model.specs(), data.examples());
     let first = specs.iter().position(|spec| spec.method != Method::Dense).unwrap_or(specs.len());
     let samples = if first == specs.len() { 1 } else { samples as usize };
     let most = rows_at_once(&specs, ROWS);
-    let copies = (most / examples).clamp(1, samples);
+    // All rows of a pass share its draw of a convolution's weights.
+    let has_draws = specs.iter().any(draws_weights);
+    let copies = if has_draws { 1 } else { (most / examples).clamp(1, samples) };
     let rows = examples.min(most) * copies;
     let mut feed =
         Feed::new(device, specs[0].inputs(), model.preprocessing.as_ref(), data, None, most)?;
     let stage = |(index, (spec, own)): (usize, &(Spec, Parameters))| {
-        let apart = index == first || spec.shapes().bias_spread.is_some();
+        let apart = (index == first || spec.shapes().bias_spread.is_some()) && !draws_weights(spec);
+        let estimator = if draws_weights(spec) { Estimator::Shared } else { Estimator::Lrt };
         let stage =
             match apart.then(|| Gaussian::new(device, *spec, own, rows)).transpose()?.flatten() {
                 Some(gaussian) => Stage::Gaussian(gaussian.into()),
                 None => {
                     let layer = Layer::new(device, *spec, own)?;
-                    let trace = Trace::new(&layer, index, Estimator::Lrt, rows)?;
+                    let trace = Trace::new(&layer, index, estimator, rows)?;
                     Stage::Whole((layer, trace).into())
                 }
             };
@@ -193,7 +194,7 @@ pub(super) fn sample(
             x
         };
         if noisy.is_empty() {
-            mixture.add_rows(start..start + batch, &stages[first - 1].1.rows_to_vec(batch)?);
+            visit(start..start + batch, &stages[first - 1].1.rows_to_vec(batch)?);
             continue;
         }
         for (index, done) in (0..).zip((0..samples).step_by(copies)) {
@@ -208,7 +209,7 @@ pub(super) fn sample(
                 }
                 _ => run(noisy, first, x.rows(0..rows), Some(draw)).map(drop),
             })?;
-            mixture.add_rows(start..start + batch, &noisy[noisy.len() - 1].1.rows_to_vec(rows)?);
+            visit(start..start + batch, &noisy[noisy.len() - 1].1.rows_to_vec(rows)?);
         }
     }
     Ok(())

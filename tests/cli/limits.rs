@@ -63,15 +63,42 @@ fn a_full_disk_or_a_kill_during_a_save_leaves_the_earlier_file_whole() {
     let file = folder.path().join("earlier");
     fs::write(&file, "whole").unwrap();
     for command in ["train --epochs 1 --out earlier", "prune model --out earlier"] {
-        let before = folder.path().read_dir().unwrap().count();
         expect(
             limited(&folder, "trap '' XFSZ; ulimit -f 16", command),
             1,
             "earlier: File too large",
         );
-        assert_eq!(folder.path().read_dir().unwrap().count(), before);
+        assert_eq!(super::names(&folder), ["earlier", "model"]);
         let killed = limited(&folder, "ulimit -c 0; ulimit -f 16", command).output().unwrap();
         assert!(killed.status.signal().is_some());
         assert_eq!(fs::read(&file).unwrap(), b"whole");
     }
+    expect(program(&folder, "train --epochs 1 --out earlier"), 0, "");
+    assert_eq!(folder.path().read_dir().unwrap().count(), 2);
+}
+
+#[test]
+fn a_second_run_on_one_file_is_refused_and_a_killed_runs_leftovers_are_cleared() {
+    let folder = tempdir().unwrap();
+    let endless = "train --model mlp:2000 --epochs 100000 --checkpoint-every 0 --out m";
+    let mut first = program(&folder, endless).stderr(std::process::Stdio::null()).spawn().unwrap();
+    let is_saving = || {
+        let folders = folder.path().read_dir().unwrap().flatten();
+        folders
+            .flat_map(|entry| entry.path().read_dir())
+            .flatten()
+            .flatten()
+            .any(|entry| entry.file_name() != "lock")
+    };
+    while !folder.path().join("m.checkpoint").exists() {
+        std::thread::yield_now();
+    }
+    expect(program(&folder, "train --epochs 1 --out ./m"), 1, "another run is writing");
+    while !is_saving() {
+        std::thread::yield_now();
+    }
+    first.kill().and_then(|()| first.wait()).unwrap();
+    std::fs::remove_file(folder.path().join("m.checkpoint")).unwrap();
+    expect(program(&folder, "train --model mlp:4 --epochs 1 --out m"), 0, "saved m");
+    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
 }

@@ -7,6 +7,7 @@ mod gpu;
 #[cfg(target_os = "linux")]
 mod limits;
 mod models;
+mod tables;
 
 use std::fs;
 use std::path::Path;
@@ -233,11 +234,25 @@ fn bench_reports_every_estimator_and_writes_its_files() {
     assert!(read("b.svg").starts_with("<svg") && read("b.svg").contains("per-example"));
     for index in 0..4 {
         assert!(result["steps"][1]["costs"][index]["step_ms"].as_f64() > Some(0.0));
+        let standing = &result["standings"][index];
+        let ratio = |key: &str| standing["time_ratio"][key].as_f64().unwrap();
         assert!(
-            result["time_to_target"][index]["reached"]["nll"].as_f64().unwrap()
-                <= result["target_nll"].as_f64().unwrap()
+            0.0 < ratio("least")
+                && ratio("least") <= ratio("median")
+                && ratio("median") <= ratio("most")
+        );
+        let objectives = result["runs"][index]["curve"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|point| point["objective"].as_f64());
+        assert!(
+            objectives
+                .flatten()
+                .any(|objective| Some(objective) <= result["goals"][0]["objective"].as_f64())
         );
     }
+    assert_eq!(result["goals"].as_array().unwrap().len(), 3);
     assert_eq!(result["variances"].as_array().unwrap().len(), 8);
 }
 

@@ -219,7 +219,8 @@ fn the_commands_in_the_manual_run() {
     assert!(count > 10);
 }
 
-/// Beside each fixture lies what `predict FILE --samples 3 --json` gave for the first two examples.
+/// Beside each fixture lies what `predict FILE --samples 3 --json` gave for the first two examples,
+/// or with the `samples` that it names.
 #[test]
 fn stored_models_of_every_kind_give_their_stored_predictions() {
     fn numbers(value: &serde_json::Value) -> Vec<f64> {
@@ -229,16 +230,20 @@ fn stored_models_of_every_kind_give_their_stored_predictions() {
         )
     }
     let fixtures = super::common::fixtures();
-    assert!(fixtures.len() >= 9);
+    assert!(fixtures.len() >= 12);
     for file in fixtures {
-        let data = if file.to_str().unwrap().contains("table") {
-            "--data tests/fixtures/table.csv"
-        } else {
-            ""
+        let data = match file.to_str().unwrap() {
+            name if name.contains("mixed") => "--data tests/fixtures/mixed.csv",
+            name if name.contains("table") => "--data tests/fixtures/table.csv",
+            _ => "",
         };
-        let got = json(program(".", &format!("predict {} --samples 3 {data}", file.display())), "");
         let want: serde_json::Value =
             serde_json::from_slice(&fs::read(file.with_extension("json")).unwrap()).unwrap();
+        let samples = want["samples"].as_u64().unwrap_or(3);
+        let got = json(
+            program(".", &format!("predict {} --samples {samples} {data}", file.display())),
+            "",
+        );
         assert_eq!(got["classes"], want["classes"]);
         for key in ["mean", "model_variance", "noise_variance"] {
             let (got, want) = (numbers(&got[key]), numbers(&want[key]));

@@ -28,7 +28,9 @@ def follow(sass: Sass, architecture: str, launch: Launch, block: int, thread: in
     constants = sizes.ljust(PARAMETERS_AT[architecture], b"\0") + launch.parameters
     specials = {"SR_TID.X": thread, "SR_LANEID": thread % 32, "SR_CTAID.X": block, "SR_CgaCtaId": 0}
     # Hopper's finishers read one word of shared memory: whether a patch has been handed over.
-    follower = Thread(constants, dict(specials), shared_word=1 if architecture == "sm_90a" else None)
+    follower = Thread(
+        constants, dict(specials), shared_word=1 if architecture == "sm_90a" else None
+    )
     follower.run(sass)
     return follower.trace
 

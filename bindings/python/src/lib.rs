@@ -59,5 +59,5 @@ mod _native {
     #[pymodule_export]
     use super::memory::workspace_bytes;
     #[pymodule_export]
-    use super::model::{Pruned, load, save};
+    use super::model::{Pruned, load, save, widths};
 }

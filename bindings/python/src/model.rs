@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use sparse_vd::io::{ModelFile, Values, replace};
+use sparse_vd::io::{Metadata, ModelFile, Values, replace};
 use sparse_vd::sparse::{self, Program};
 use sparse_vd::tensor::{ALIGNMENT, Location};
 use sparse_vd::{DType, Precision};
@@ -42,6 +42,12 @@ pub fn save(py: Python<'_>, path: PathBuf, metadata: &str, tensors: Tensors) -> 
         file.clone().take_model()?;
         Ok(file.write()?)
     })
+}
+
+/// The widths of the input and of the output of the model that this metadata describes.
+#[pyfunction]
+pub fn widths(metadata: &str) -> Result<[usize; 2]> {
+    Ok(serde_json::from_str::<Metadata>(metadata)?.widths()?)
 }
 
 type Loaded<'py> = (String, BTreeMap<String, Bound<'py, PyByteArray>>);
@@ -99,8 +105,10 @@ impl Pruned {
         serde_json::json!({"preprocessing": self.model.preprocessing(), "likelihood": self.model.likelihood()}).to_string()
     }
 
-    fn save(&self, path: PathBuf) -> Result<()> {
-        Ok(self.model.save(path)?)
+    /// With the preprocessing and the likelihood in this metadata.
+    fn save(&self, path: PathBuf, metadata: &str) -> Result<()> {
+        let Metadata { preprocessing, likelihood, .. } = serde_json::from_str(metadata)?;
+        Ok(self.model.clone().with_ends(preprocessing, likelihood)?.save(path)?)
     }
 
     fn export_onnx(&self, path: PathBuf) -> Result<()> {

@@ -9,7 +9,7 @@ use sparse_vd::nn::{Approximation, Correlation, Sharing};
 use sparse_vd::optim::RateSchedule;
 use sparse_vd::{Activation, Architecture, Estimator, GpuPath, Precision, Threshold};
 
-use crate::source::Splits;
+use crate::splits::Splits;
 use crate::values::{fraction, kl_weight, not_negative, positive, rate, threshold};
 use crate::{posterior, predict, prune};
 
@@ -115,6 +115,10 @@ pub struct Train {
     /// For the methods whose weights have no prior [default: 0]
     #[arg(long, value_parser = kl_weight)]
     pub weight_decay: Option<f64>,
+    /// Take the defaults as they stand, and do not calibrate the model. Otherwise a table's network,
+    /// epochs, rate and prior, where no flag sets them, are chosen on rows that trial runs leave out
+    #[arg(long)]
+    pub no_tune: bool,
     /// Keep dead units in the run, so that every step costs the same
     #[arg(long)]
     pub no_compact: bool,
@@ -213,10 +217,13 @@ pub struct Bench {
     /// The batches that go into each gradient variance
     #[arg(long, default_value_t = 100, value_parser = value_parser!(u32).range(2..))]
     pub samples: u32,
-    /// The test NLL to race to [default: the lowest that every estimator reaches]
+    /// The races, each with a seed of its own
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..=1000))]
+    pub seeds: u32,
+    /// Race to this test NLL [default: to the lowest training objective that every estimator reaches]
     #[arg(long, value_parser = positive)]
     pub target_nll: Option<f64>,
-    /// Fixes the initial weights, the noise and the order of the examples
+    /// The first race's, which fixes the initial weights, the noise and the order of the examples
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
     /// Write NAME.json and NAME.svg

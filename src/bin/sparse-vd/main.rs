@@ -7,11 +7,14 @@ mod network;
 mod output;
 mod posterior;
 mod predict;
+mod predictions;
 mod progress;
 mod prune;
 mod run_files;
 mod scorecard;
+mod settings;
 mod source;
+mod splits;
 mod train;
 mod values;
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, value_parser};
 use serde_json::{Value, json};
-use sparse_vd::io::ModelFile;
+use sparse_vd::io::{ModelFile, Reservation};
 use sparse_vd::nn::Snapshot;
 use sparse_vd::uncertainty::{
     Draws, HmcConfig, Laplace, LaplaceConfig, Model, PriorPrecision, Selection,
@@ -16,7 +16,7 @@ use crate::args::Common;
 use crate::network::misuse;
 use crate::output::{check_outputs, note, print};
 use crate::scorecard::{LEVEL, MEAN, Scorecard};
-use crate::source::Splits;
+use crate::splits::{Parts, Splits};
 use crate::values::positive;
 
 #[derive(Debug, Args)]
@@ -43,10 +43,10 @@ pub struct FitLaplace {
     /// Which weights
     #[arg(long, default_value = "variance", ignore_case = true)]
     select: Selection,
-    /// Fix the prior's precision [default: by the marginal likelihood]
+    /// Fix the prior's precision [default: chosen on training rows that the model was not fitted to]
     #[arg(long, value_parser = positive)]
     prior_precision: Option<f64>,
-    /// Choose the prior's precision on the held-out data
+    /// Choose it on the held-out rows, whose printed scores are then no test
     #[arg(long, conflicts_with = "prior_precision")]
     validate: bool,
 }
@@ -55,9 +55,9 @@ pub struct FitLaplace {
 pub struct Hmc {
     #[command(flatten)]
     fit: Fit,
-    /// The standard deviation of each weight's prior
-    #[arg(long, default_value_t = HmcConfig::default().prior_scale, value_parser = positive)]
-    prior_scale: f64,
+    /// Fix the standard deviation of each weight's prior [default: sampled for each layer]
+    #[arg(long, value_parser = positive)]
+    prior_scale: Option<f64>,
     /// Independent runs, which R-hat compares
     #[arg(long, default_value_t = HmcConfig::default().chains)]
     chains: usize,
@@ -84,11 +84,10 @@ impl Fit {
             &[Some(&self.out)],
             &[Some(&self.file), splits.source.data.as_deref(), splits.test_data.as_deref()],
         )?;
-        let model = ModelFile::read(&self.file)?.take_model()?;
-        let ((train, test), device) = (
-            splits.load(model.preprocessing.as_ref())?,
-            common.device_at_precision(Some(sparse_vd::Precision::F32))?,
-        );
+        let _reservation = Reservation::for_run(&self.out)?;
+        let model = splits.source.model(ModelFile::read(&self.file)?.take_model()?)?;
+        let Parts { train, test } = splits.load(Some(&(&model).into()))?;
+        let device = common.device_at_precision(Some(sparse_vd::Precision::F32))?;
         note!("fitting {} examples", train.examples());
         let stopwatch = Stopwatch::start();
         let (posterior, mut figures, text) = fit(&device, &model, [&train, &test])?;
@@ -116,7 +115,7 @@ pub fn laplace(args: &FitLaplace, common: &Common) -> Outcome {
         let tuned = if args.validate {
             PriorPrecision::Validation(held_out)
         } else {
-            PriorPrecision::MarginalLikelihood
+            PriorPrecision::Automatic
         };
         let config = LaplaceConfig {
             size: args.size as usize,
@@ -126,6 +125,14 @@ pub fn laplace(args: &FitLaplace, common: &Common) -> Outcome {
         };
         let laplace = Laplace::fit(device, model, train, config)?;
         laplace.save(&args.fit.out)?;
+        match (tuned, laplace.unseen_rows()) {
+            _ if args.prior_precision.is_some() => {}
+            (PriorPrecision::Automatic, 0) => note!(
+                "note: the model records no unseen rows of this data, so the prior is kept narrow enough to do no harm, and the model stays about as sure as it was; to calibrate it, give rows that it has not seen with --test-data and --validate"
+            ),
+            (PriorPrecision::Automatic, rows) => note!("note: the prior was chosen on {rows} training rows, by models that were not fitted to them"),
+            (_, rows) => note!("note: the prior was chosen on the {rows} held-out rows, so their scores are no test"),
+        }
         let (size, prior) = (laplace.indices().len(), laplace.prior_precision());
         let text = format!("subnetwork   {size} weights\nprior        precision {}", prior as f32);
         Ok((Model::Laplace(laplace), json!({"size": size, "prior_precision": prior}), text))

@@ -3,18 +3,19 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, value_parser};
-use serde::{Serialize, Serializer};
+use sparse_vd::Threshold;
+use sparse_vd::data::Examples;
 use sparse_vd::io::replace;
 use sparse_vd::plot::{Mark, Panel, render};
 use sparse_vd::sparse::LogAlphas;
-use sparse_vd::uncertainty::{Link, MAX_SAMPLES, Model, PredictOptions, Prediction};
-use sparse_vd::{Dataset, Loss, Split, Threshold};
+use sparse_vd::uncertainty::{Link, MAX_SAMPLES, Model, PredictOptions};
 
 use crate::Outcome;
 use crate::args::Common;
 use crate::network::misuse;
 use crate::output::{check_outputs, note, print};
-use crate::scorecard::{LEVEL, Scorecard};
+use crate::predictions::Report;
+use crate::scorecard::{LEVEL, Scorecard, usual_options};
 use crate::source::Source;
 use crate::values::{fraction, threshold};
 
@@ -25,7 +26,7 @@ pub struct Query {
     files: Vec<PathBuf>,
     #[command(flatten)]
     source: Source,
-    /// Samples of each model's noise; 0 runs the mean network [default: 100 in predict, 0 in eval]
+    /// Samples of each model's noise; 0 runs the mean network [default: 100, but 0 for sparse-vd in eval]
     #[arg(long, value_parser = value_parser!(u32).range(..=i64::from(MAX_SAMPLES)))]
     samples: Option<u32>,
     /// Fixes the samples
@@ -61,12 +62,15 @@ pub struct Predict {
 }
 
 impl Query {
-    fn load(&self, out: Option<&Path>, with_targets: bool) -> Outcome<(Vec<Model>, Dataset)> {
+    fn load(&self, out: Option<&Path>, with_targets: bool) -> Outcome<(Vec<Model>, Examples)> {
         let inputs =
             self.files.iter().map(|file| Some(file.as_path())).chain([self.source.data.as_deref()]);
         check_outputs(&[out], &Vec::from_iter(inputs))?;
         let mut models = self.files.iter().map(Model::load).collect::<Result<Vec<_>, _>>()?;
         for model in &mut models {
+            if let Some(preprocessing) = self.source.preprocessing(&(&*model).into())? {
+                model.set_preprocessing(preprocessing)?;
+            }
             match (model, self.threshold) {
                 (Model::Network(own), Some(threshold)) => {
                     LogAlphas::of(own).map(|_| own.set_threshold(threshold))?
@@ -79,14 +83,12 @@ impl Query {
                 (_, None) => {}
             }
         }
-        let (data, [inputs, _]) = (
-            self.source.read(Split::Test, models[0].preprocessing(), with_targets)?,
-            models[0].widths(),
-        );
-        if self.source.data.is_none() && inputs != data.inputs() {
+        let examples = self.source.read(&(&models[0]).into(), with_targets)?;
+        let [inputs, _] = models[0].widths();
+        if self.source.data.is_none() && inputs != examples.data.inputs() {
             return Err(format!("the model takes {inputs} features, so it is not for the embedded digits; give --data").into());
         }
-        Ok((models, data))
+        Ok((models, examples))
     }
 
     fn options(&self, samples: u32) -> PredictOptions {
@@ -99,11 +101,11 @@ impl Query {
 }
 
 pub fn eval(Eval { query, plot }: &Eval, common: &Common) -> Outcome {
-    let (models, test) = query.load(plot.as_deref(), true)?;
+    let (models, Examples { data: test, .. }) = query.load(plot.as_deref(), true)?;
     let options = query.options(if query.link == Link::Sampling {
         PredictOptions::default().samples
     } else {
-        0
+        usual_options(&models).samples
     });
     let scorecard =
         Scorecard::new(&common.device_at_precision(None)?, &models, &test, options, query.level)?;
@@ -123,29 +125,9 @@ pub fn eval(Eval { query, plot }: &Eval, common: &Common) -> Outcome {
     scorecard.print(common.json)
 }
 
-/// A matrix and its width.
-struct Rows<'a, T>(&'a [T], usize);
-
-impl<T: Serialize> Serialize for Rows<'_, T> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.0.chunks(self.1))
-    }
-}
-
-#[derive(Serialize)]
-struct Report<'a> {
-    classes: Option<&'a [String]>,
-    mean: Rows<'a, f64>,
-    model_variance: Rows<'a, f64>,
-    noise_variance: Rows<'a, f64>,
-    intervals: Rows<'a, [f64; 2]>,
-    entropy: &'a [f64],
-    mutual_information: &'a [f64],
-}
-
 pub fn predict(Predict { query, out }: &Predict, common: &Common) -> Outcome {
-    let ((models, data), device) =
-        (query.load(out.as_deref(), false)?, common.device_at_precision(None)?);
+    let (models, Examples { data, blank_records, .. }) = query.load(out.as_deref(), false)?;
+    let device = common.device_at_precision(None)?;
     let all = Model::predict_together(
         &models,
         &device,
@@ -159,78 +141,15 @@ pub fn predict(Predict { query, out }: &Predict, common: &Common) -> Outcome {
     let classes = models[0].preprocessing().and_then(|own| own.columns.as_ref()?.classes.clone());
     let classes =
         classes.unwrap_or_else(|| (0..all.outputs.max(2)).map(|class| class.to_string()).collect());
-    let text = if common.json {
-        let width = all.outputs;
-        serde_json::to_string(&Report {
-            classes: (all.loss != Loss::SquaredError).then_some(&classes),
-            mean: Rows(&all.mean, width),
-            model_variance: Rows(&all.model_variance, width),
-            noise_variance: Rows(&all.noise_variance, width),
-            intervals: Rows(&intervals, width),
-            entropy: &all.entropy,
-            mutual_information: &all.mutual_information,
-        })?
-    } else {
-        to_csv(&all, &intervals, &classes)?
+    if !blank_records.is_empty() {
+        note!("note: blank records, which get blank predictions: {}", blank_records.len());
+    }
+    let report = Report {
+        all: &all,
+        intervals: &intervals,
+        classes: &classes,
+        blank_records: &blank_records,
     };
+    let text = if common.json { report.to_json()? } else { report.to_csv()? };
     out.as_ref().map_or_else(|| print(&text), |file| Ok(replace(file, text.as_bytes())?))
-}
-
-/// Keeps a spreadsheet from running a label as a formula.
-fn as_text(label: &str) -> String {
-    let is_formula = label.starts_with(['=', '+', '-', '@', '\t', '\r'])
-        && !label.parse().is_ok_and(f64::is_finite);
-    if is_formula { format!("'{label}") } else { label.into() }
-}
-
-fn to_csv(all: &Prediction, intervals: &[[f64; 2]], classes: &[String]) -> Outcome<String> {
-    const MOMENTS: [&str; 4] = ["lower", "upper", "model_variance", "noise_variance"];
-    let (mut writer, width, regression) = (
-        csv::WriterBuilder::new().has_headers(false).from_writer(Vec::new()),
-        all.outputs,
-        all.loss == Loss::SquaredError,
-    );
-    let mut header = Vec::new();
-    if regression {
-        let suffix = |output: usize| if width > 1 { format!("_{output}") } else { String::new() };
-        (0..width).for_each(|output| {
-            header.extend(
-                ["mean"].iter().chain(&MOMENTS).map(|name| format!("{name}{}", suffix(output))),
-            )
-        });
-    } else {
-        header.extend(["class", "probability"].into_iter().chain(MOMENTS).map(String::from));
-        header.extend(classes.iter().map(|class| format!("p_{class}")));
-    }
-    writer
-        .write_record(header.iter().map(String::as_str).chain(["entropy", "mutual_information"]))?;
-    let moments = |at: usize| {
-        [
-            all.mean[at],
-            intervals[at][0],
-            intervals[at][1],
-            all.model_variance[at],
-            all.noise_variance[at],
-        ]
-    };
-    for example in 0..all.examples() {
-        let (cells, mut values) = (example * width..(example + 1) * width, Vec::new());
-        if regression {
-            values.extend(cells.flat_map(moments));
-        } else {
-            let (class, _) = all.class(example);
-            writer.write_field(as_text(&classes[class]))?;
-            // A lone output is the probability of the second of two classes.
-            let own @ [p, lower, upper, model, noise] = moments(cells.start + class.min(width - 1));
-            values.extend(if width == 1 && class == 0 {
-                [1.0 - p, 1.0 - upper, 1.0 - lower, model, noise]
-            } else {
-                own
-            });
-            values.extend((width == 1).then_some(1.0 - p).iter().chain(&all.mean[cells]));
-        }
-        values.extend([all.entropy[example], all.mutual_information[example]]);
-        writer.serialize(Vec::from_iter(values.into_iter().map(|value| value as f32)))?;
-    }
-    Ok(String::from_utf8(writer.into_inner()?)?)
 }

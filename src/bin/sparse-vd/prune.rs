@@ -17,7 +17,7 @@ use crate::args::Common;
 use crate::network::misuse;
 use crate::output::{check_outputs, note, print};
 use crate::scorecard::Size;
-use crate::source::Splits;
+use crate::splits::Splits;
 use crate::values::{not_negative, share, threshold};
 
 #[derive(Debug, Args)]
@@ -93,10 +93,11 @@ pub fn run(args: &Prune, common: &Common) -> Outcome {
             let grid = (-8..=10)
                 .map(|step| Threshold::new(0.5 * step as f32))
                 .collect::<Result<Vec<_>, _>>()?;
+            let model = splits.source.model(model.clone())?;
             points = sweep(
                 &common.open_device()?,
                 &model,
-                &splits.load(model.preprocessing.as_ref())?.1,
+                &splits.load(Some(&(&model).into()))?.test,
                 &grid,
             )?;
             let limit = (1.0 + args.tolerance)

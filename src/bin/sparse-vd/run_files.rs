@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use sparse_vd::Trainer;
-use sparse_vd::io::{ModelFile, check_writable};
+use sparse_vd::io::{ModelFile, Reservation, check_writable};
+use sparse_vd::nn::Snapshot;
 
 use crate::Outcome;
 use crate::output::note;
@@ -16,7 +17,9 @@ pub struct RunFiles {
     pub checkpoint: PathBuf,
     /// When this run's own checkpoint was written. Any other file of that name is another run's.
     own: Option<SystemTime>,
-    notes: serde_json::Value,
+    /// They go into each checkpoint.
+    pub notes: serde_json::Value,
+    _reservation: Reservation,
 }
 
 /// The file's name with one more extension.
@@ -40,13 +43,9 @@ pub fn find_checkpoint(file: &Path) -> Outcome<PathBuf> {
 }
 
 impl RunFiles {
-    /// Checks that the run's files can be written. A resumed run saves where it was going to,
-    /// unless `out` says otherwise. `notes` go into each checkpoint.
-    pub fn new(
-        out: Option<&Path>,
-        resumed: Option<&Path>,
-        notes: serde_json::Value,
-    ) -> Outcome<Option<Self>> {
+    /// Reserves the run's files, and checks that they can be written. A resumed run saves where it was going to,
+    /// unless `out` says otherwise.
+    pub fn new(out: Option<&Path>, resumed: Option<&Path>) -> Outcome<Option<Self>> {
         let named = resumed.filter(|file| file.extension().is_some_and(|found| found == EXTENSION));
         let Some(out) =
             out.map(PathBuf::from).or_else(|| named.map(|file| file.with_extension("")))
@@ -60,7 +59,14 @@ impl RunFiles {
         check_writable(&checkpoint)?;
         let real = |file: &Path| file.canonicalize().ok();
         let own = resumed.filter(|file| real(file) == real(&checkpoint)).and_then(modified);
-        Ok(Some(Self { out, checkpoint, own, notes }))
+        let reservation = Reservation::for_run(&out)?;
+        Ok(Some(Self {
+            out,
+            checkpoint,
+            own,
+            notes: serde_json::Value::Null,
+            _reservation: reservation,
+        }))
     }
 
     /// Another run's checkpoint is moved aside, never overwritten.
@@ -82,8 +88,8 @@ impl RunFiles {
     }
 
     /// Saves the model, and removes this run's checkpoint.
-    pub fn finish(&self, trainer: &Trainer<'_>) -> Outcome {
-        ModelFile::of(trainer.snapshot()?, &self.out)?.write()?;
+    pub fn finish(&self, model: Snapshot) -> Outcome {
+        ModelFile::of(model, &self.out)?.write()?;
         if self.own.is_some() && modified(&self.checkpoint) == self.own {
             // One that stays behind does no harm.
             let _ = std::fs::remove_file(&self.checkpoint);

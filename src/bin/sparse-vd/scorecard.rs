@@ -15,6 +15,11 @@ pub const LEVEL: f64 = 0.95;
 /// A network's pruned mean.
 pub const MEAN: PredictOptions = PredictOptions { samples: 0, seed: 0, link: Link::Probit };
 
+/// Samples for the models that predict by them, and else the mean.
+pub fn usual_options(models: &[Model]) -> PredictOptions {
+    if models.iter().any(Model::predicts_by_sampling) { PredictOptions::default() } else { MEAN }
+}
+
 /// What is left of a model's layers.
 #[derive(Serialize)]
 pub struct Size {
@@ -62,6 +67,8 @@ pub struct Timing {
     pub live_units: Vec<usize>,
     pub steps: u64,
     pub seconds: f64,
+    /// What the trial runs took before that.
+    pub tuning_seconds: f64,
     /// What a GPU's driver took to compile kernels, which `seconds` leaves out.
     pub compile_seconds: f64,
     pub step_ms: f64,
@@ -72,6 +79,9 @@ pub struct Scorecard {
     device: String,
     precision: Precision,
     test_examples: usize,
+    /// How many of those the first model is known to have been trained on.
+    trained_on: usize,
+    samples: u32,
     #[serde(flatten)]
     pub metrics: Metrics,
     level: f64,
@@ -91,7 +101,10 @@ impl Scorecard {
         level: f64,
     ) -> Outcome<Self> {
         let at_precision = options.samples == 0 && matches!(models[0], Model::Network(_));
+        let seen = models[0].provenance().filter(|provenance| test.includes_source_of(provenance));
         Ok(Self {
+            trained_on: seen.map_or(0, |provenance| provenance.examples),
+            samples: options.samples,
             device: device.name(),
             precision: if at_precision { device.precision() } else { Precision::F32 },
             test_examples: test.examples(),
@@ -105,15 +118,23 @@ impl Scorecard {
     pub fn scores(&self) -> Outcome<String> {
         let (Metrics { nll, error, brier, ece, rmse, coverage, .. }, examples, mut text) =
             (&self.metrics, self.test_examples, String::new());
+        let rows = if self.trained_on == 0 { "test" } else { "fit " };
+        if self.trained_on > 0 {
+            writeln!(
+                text,
+                "rows         all {examples}; the model was trained on {} of them, so this is no test",
+                self.trained_on
+            )?;
+        }
         if let Some(((error, brier), ece)) = error.zip(*brier).zip(*ece) {
             writeln!(
                 text,
-                "test error   {:.2}% of {examples} examples\nBrier score  {brier:.4}\nECE          {ece:.4}",
+                "{rows} error   {:.2}% of {examples} examples\nBrier score  {brier:.4}\nECE          {ece:.4}",
                 100.0 * error
             )?;
         }
         if let Some((rmse, coverage)) = rmse.zip(*coverage) {
-            writeln!(text, "test RMSE    {} over {examples} examples", rmse as f32)?;
+            writeln!(text, "{rows} RMSE    {} over {examples} examples", rmse as f32)?;
             writeln!(
                 text,
                 "coverage     {:.1}% in {}% intervals",
@@ -121,7 +142,7 @@ impl Scorecard {
                 (100.0 * self.level) as f32
             )?;
         }
-        writeln!(text, "test NLL     {nll:.4}")?;
+        writeln!(text, "{rows} NLL     {nll:.4}")?;
         Ok(text)
     }
 
@@ -130,8 +151,11 @@ impl Scorecard {
             return print(&serde_json::to_string(self)?);
         }
         let mut text = self.size.table()? + &self.scores()?;
-        if let Some(Timing { steps, seconds, step_ms, .. }) = self.timing {
-            writeln!(text, "time         {seconds:.1} s for {steps} steps, {step_ms:.3} ms each")?;
+        if let Some(Timing { steps, seconds, step_ms, tuning_seconds, .. }) = self.timing {
+            write!(text, "time         {seconds:.1} s for {steps} steps, {step_ms:.3} ms each")?;
+            if tuning_seconds >= 0.05 {
+                write!(text, ", after {tuning_seconds:.1} s of trial runs")?;
+            }
         }
         print(&text)
     }

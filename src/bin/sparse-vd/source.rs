@@ -4,163 +4,157 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde::{Deserialize, Serialize};
-use sparse_vd::data::{Decimal, Table, TableOptions, Task};
-use sparse_vd::nn::{Columns, Preprocessing};
-use sparse_vd::{Dataset, Split};
+use sparse_vd::data::{Examples, Format, Table};
+use sparse_vd::nn::{Columns, Preprocessing, Snapshot};
+use sparse_vd::uncertainty::Model;
+use sparse_vd::{Dataset, Likelihood, Loss, Split};
 
 use crate::Outcome;
 use crate::network::misuse;
 use crate::output::note;
-use crate::values::fraction;
+use crate::values::positive;
 
-/// The share of a table that is held out by default.
-const HOLDOUT: f64 = 0.1;
+/// The name of standard input.
+const STDIN: &str = "-";
 
 #[derive(Clone, Debug, Default, Args, Serialize, Deserialize)]
 pub struct Source {
-    /// A CSV file, or a folder of MNIST-style IDX files [default: the embedded 8x8 digits]
+    /// A CSV file, gzipped or not; - for standard input; or a folder of MNIST-style IDX files
+    /// [default: the embedded 8x8 digits]
     #[arg(long, value_name = "PATH")]
     pub data: Option<PathBuf>,
-    /// A CSV file's decimal mark [default: as its numbers show]
-    #[arg(long, ignore_case = true)]
-    pub decimal: Option<Decimal>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub format: Format,
+    /// For a model that does not record its preprocessing: what its raw input was multiplied by
+    #[arg(long, value_name = "FACTOR", value_parser = positive)]
+    #[serde(skip)]
+    pub input_scale: Option<f64>,
+}
+
+/// What data must fit: a model's two ends.
+pub struct Ends<'a> {
+    pub preprocessing: Option<&'a Preprocessing>,
+    pub likelihood: &'a Likelihood,
+    /// Of the input and of the output.
+    pub widths: [usize; 2],
 }
 
 impl Source {
-    fn table(&self) -> Option<&Path> {
+    pub fn table_path(&self) -> Option<&Path> {
         self.data.as_deref().filter(|path| !path.is_dir())
     }
 
-    /// A split of images, or all rows of a table, for a model.
-    pub fn read(
-        &self,
-        split: Split,
-        model: Option<&Preprocessing>,
-        with_targets: bool,
-    ) -> Outcome<Dataset> {
-        let columns = model.and_then(|own| own.columns.as_ref());
-        let Some(path) = self.table() else {
-            if columns.is_some() {
-                return Err(
-                    "the model was trained on a table, so give a CSV file with --data".into()
-                );
-            }
-            return Ok(self.data.as_ref().map_or_else(
-                || Dataset::digits(split),
-                |folder| Dataset::from_idx_folder(folder, split),
-            )?);
-        };
-        let table = Table::read(path, self.decimal)?;
-        Ok(table.dataset(columns.ok_or("the model was not trained on a table, so it names no columns; give a folder of IDX files")?, with_targets)?)
-    }
-}
-
-/// A checkpoint keeps this, so that `--resume` needs no other flag.
-#[derive(Clone, Debug, Default, Args, Serialize, Deserialize)]
-pub struct Splits {
-    #[command(flatten)]
-    pub source: Source,
-    /// Hold out this fraction of the training data, in place of the test files [default for a table: 0.1]
-    #[arg(long, value_name = "FRACTION", value_parser = fraction)]
-    pub holdout: Option<f64>,
-    /// Hold out this CSV file, and train on all of --data
-    #[arg(long, value_name = "FILE", conflicts_with = "holdout", requires = "data")]
-    pub test_data: Option<PathBuf>,
-    /// The column to predict [default: the last]
-    #[arg(long, value_name = "NAME")]
-    pub target: Option<String>,
-    /// [default: classify for text or up to 20 whole numbers, else regress]
-    #[arg(long, ignore_case = true)]
-    pub task: Option<Task>,
-    /// Columns that are not features
-    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
-    pub ignore: Vec<String>,
-}
-
-impl Splits {
-    /// Whether the second part of `load` is other than the test files, and so may be tuned on.
-    pub fn holds_out(&self) -> bool {
-        self.holdout.is_some() || self.source.table().is_some()
-    }
-
-    /// The examples to fit, and those to score. The held-out ones are the same for every seed. A
-    /// table is read with the columns of the `model`, if there is one.
-    pub fn load(&self, model: Option<&Preprocessing>) -> Outcome<(Dataset, Dataset)> {
-        let options = TableOptions {
-            target: self.target.clone(),
-            task: self.task,
-            ignore: self.ignore.clone(),
-        };
-        let Some(path) = self.source.table() else {
-            if options != TableOptions::default() || self.test_data.is_some() {
-                return Err(misuse(
-                    "--target, --task, --ignore and --test-data apply only to a CSV file",
-                )
-                .into());
-            }
-            let train = self.source.read(Split::Train, model, true)?;
-            let (train, test) = match self.holdout {
-                Some(fraction) => train.hold_out(fraction, 0)?,
-                None => (train, self.source.read(Split::Test, model, true)?),
-            };
-            let (wanted, found) = (train.inputs(), test.inputs());
-            if wanted != found {
-                return Err(format!(
-                    "the training images have {wanted} pixels, but the test images have {found}"
-                )
-                .into());
-            }
-            return Ok((train, test));
-        };
-        let (table, known) =
-            (Table::read(path, self.source.decimal)?, model.and_then(|own| own.columns.as_ref()));
-        let columns = match known {
-            Some(known) if options == TableOptions::default() => known.clone(),
-            _ => table.columns(&options)?,
-        };
-        if known.is_some_and(|known| *known != columns) {
-            return Err(misuse(
-                "the model fixes the columns and the task; leave out --target, --task and --ignore",
-            )
-            .into());
-        }
-        let (all, Columns { features, target, classes }) =
-            (table.dataset(&columns, true)?, &columns);
-        let task = classes.as_ref().map_or("values".into(), |all| format!("{} classes", all.len()));
-        note!(
-            "table: {} rows, {} features, and {task} in `{target}`",
-            all.examples(),
-            features.len()
-        );
-        Ok(match &self.test_data {
-            Some(path) => (all, Table::read(path, self.source.decimal)?.dataset(&columns, true)?),
-            None => all.hold_out(self.holdout.unwrap_or(HOLDOUT), 0)?,
+    pub fn open(&self, path: &Path) -> Outcome<Table> {
+        Ok(if path == STDIN {
+            Table::from_reader(std::io::stdin().lock(), "standard input", &self.format)?
+        } else {
+            Table::open(path, &self.format)?
         })
     }
 
-    /// A resumed run's, with any files that have moved since.
-    pub fn resumed(&self, stored: Self) -> Self {
-        let source = Source {
-            data: self.source.data.clone().or(stored.source.data),
-            decimal: self.source.decimal.or(stored.source.decimal),
-        };
-        Self {
-            source,
-            holdout: stored.holdout,
-            test_data: self.test_data.clone().or(stored.test_data),
-            ..self.clone()
+    /// The preprocessing for a model, if it lacks one and the flags give it.
+    pub fn preprocessing(&self, model: &Ends<'_>) -> Outcome<Option<Preprocessing>> {
+        let inputs = model.widths[0];
+        match (model.preprocessing, self.input_scale) {
+            (Some(_), Some(_)) => Err(misuse("the model records its preprocessing; leave out --input-scale").into()),
+            (None, Some(scale)) => Ok(Some(Preprocessing { scale: vec![scale as f32; inputs], ..Preprocessing::identity(inputs) })),
+            (None, None) if self.table_path().is_none() => Err("the model does not record how pixels become its input; save it with `input_scale`, or give --input-scale: 0.00392157 if it was trained on pixels / 255, or 1 for raw pixels".into()),
+            (None, None) => {
+                note!("note: the model records no preprocessing, so it gets the numbers as they are");
+                Ok(None)
+            }
+            (Some(_), None) => Ok(None),
         }
     }
 
-    /// For a checkpoint. A path that JSON cannot hold is left out, and must then be given again.
-    pub fn to_notes(&self) -> Outcome<serde_json::Value> {
-        let mut own = self.clone();
-        for path in [&mut own.source.data, &mut own.test_data] {
-            *path = path
-                .take()
-                .and_then(|path| path.canonicalize().ok())
-                .filter(|path| path.to_str().is_some());
+    /// The model with that preprocessing.
+    pub fn model(&self, mut model: Snapshot) -> Outcome<Snapshot> {
+        let given = self.preprocessing(&Ends::from(&model))?;
+        // A trainer would otherwise standardise the input of a model that expects it as it is.
+        let inputs = model.widths()[0];
+        model
+            .preprocessing
+            .get_or_insert_with(|| given.unwrap_or_else(|| Preprocessing::identity(inputs)));
+        Ok(model)
+    }
+
+    pub fn images(&self, split: Split, model: Option<&Ends<'_>>) -> Outcome<Dataset> {
+        if model.is_some_and(|model| model.columns().is_some()) {
+            return Err("the model was trained on a table, so give a CSV file with --data".into());
         }
-        Ok(serde_json::to_value(own)?)
+        Ok(match &self.data {
+            Some(folder) => Dataset::from_idx_folder(folder, split)?,
+            None => Dataset::digits(split)?,
+        })
+    }
+
+    /// The test images, or all rows of a table, for a model.
+    pub fn read(&self, model: &Ends<'_>, with_targets: bool) -> Outcome<Examples> {
+        let Some(path) = self.table_path() else {
+            let data = self.images(Split::Test, Some(model))?;
+            return Ok(Examples { data, notes: Vec::new(), blank_records: Vec::new() });
+        };
+        let table = self.open(path)?;
+        examples(&table, &model.columns_in(&table, with_targets)?, with_targets)
+    }
+}
+
+/// Reads a table's rows, and says what that took.
+pub fn examples(table: &Table, columns: &Columns, with_targets: bool) -> Outcome<Examples> {
+    let examples = table.examples(columns, with_targets)?;
+    examples.notes.iter().for_each(|remark| note!("note: {remark}"));
+    Ok(examples)
+}
+
+impl<'a> From<&'a Snapshot> for Ends<'a> {
+    fn from(model: &'a Snapshot) -> Self {
+        Self {
+            preprocessing: model.preprocessing.as_ref(),
+            likelihood: &model.likelihood,
+            widths: model.widths(),
+        }
+    }
+}
+
+impl<'a> From<&'a Model> for Ends<'a> {
+    fn from(model: &'a Model) -> Self {
+        Self {
+            preprocessing: model.preprocessing(),
+            likelihood: model.likelihood(),
+            widths: model.widths(),
+        }
+    }
+}
+
+impl Ends<'_> {
+    pub fn columns(&self) -> Option<&Columns> {
+        self.preprocessing?.columns.as_ref()
+    }
+
+    /// A model that names no columns takes the table's in their order, with the target last.
+    pub fn columns_in(&self, table: &Table, with_targets: bool) -> Outcome<Columns> {
+        let [inputs, outputs] = self.widths;
+        let loss = self.likelihood.loss();
+        if loss == Loss::CrossEntropy && outputs == 1 {
+            return Err("the model has one output, but was saved as a classifier of many; save it with `likelihood`: a GaussianLikelihood, or \"bernoulli\"".into());
+        }
+        if let Some(columns) = self.columns() {
+            return Ok(columns.clone());
+        }
+        let mut features = Vec::from_iter(table.value_columns().map(String::from));
+        let has_target = with_targets || features.len() == inputs + 1;
+        if features.len() != inputs + usize::from(has_target) {
+            let (found, target) =
+                (features.len(), if with_targets { " and then the target" } else { "" });
+            return Err(format!("the model names no columns, so the table needs just its {inputs} features{target}, but it has {found} columns").into());
+        }
+        let target = features.pop_if(|_| has_target).unwrap_or_default();
+        note!(
+            "note: the model names no columns, so its features are the table's first {inputs}, in their order"
+        );
+        let classes = (0..outputs.max(2)).map(|class| class.to_string());
+        let classes = (loss != Loss::SquaredError).then(|| classes.collect());
+        Ok(Columns { features, target, classes, ..Columns::default() })
     }
 }

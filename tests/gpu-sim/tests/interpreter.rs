@@ -168,7 +168,8 @@ fn store_box(ptx: &str) -> Result<Vec<u16>, Fault> {
 #[test]
 fn a_store_through_a_map_is_unswizzled_and_clipped_and_needs_its_fence() {
     let ptx = std::fs::read_to_string("witness/store_mapped_sm90.ptx").unwrap();
-    let value = |row: u16, col: u16| if row >= 16 && col >= 32 { 32 * (row - 16) + col - 31 } else { 0 };
+    let value =
+        |row: u16, col: u16| if row >= 16 && col >= 32 { 32 * (row - 16) + col - 31 } else { 0 };
     let expected = Vec::from_iter((0..24 * 48).map(|at| value(at / 48, at % 48)));
     assert_eq!(store_box(&ptx).unwrap(), expected);
     assert_fault(store_box(&ptx.replace("fence.proxy", "// ")), "fence");

@@ -1,19 +1,22 @@
 //! `sparse-vd bench`: LRT against weight-noise sampling on this machine.
 
 mod plot;
+mod standings;
 mod tables;
 
 use indicatif::{ProgressBar, ProgressFinish};
 use serde::Serialize;
-use sparse_vd::bench::{Point, Race, StepCost, check_timeable, step_costs};
+use sparse_vd::bench::{Race, StepCost, check_timeable, step_costs};
 use sparse_vd::io::{check_writable, replace};
-use sparse_vd::{Activation, Estimator, Method, Precision, TrainConfig};
+use sparse_vd::{Activation, Method, Precision, TrainConfig};
 
 use crate::Outcome;
 use crate::args::{Bench, Common};
 use crate::output::{note, print};
 use crate::run_files::beside;
-use crate::source::{Source, Splits};
+use crate::source::Source;
+use crate::splits::{Parts, Splits};
+use standings::{Goal, Standing};
 
 /// By default the learning curves run for about this many steps, well past the KL's warm-up.
 const DEFAULT_STEPS: usize = 3000;
@@ -27,12 +30,6 @@ struct Shape {
 }
 
 #[derive(Serialize)]
-struct Arrival {
-    estimator: Estimator,
-    reached: Option<Point>,
-}
-
-#[derive(Serialize)]
 struct Results {
     device: String,
     description: String,
@@ -40,10 +37,12 @@ struct Results {
     steps: Vec<Shape>,
     widths: Vec<usize>,
     config: TrainConfig,
+    /// The first seed's.
     #[serde(flatten)]
     race: Race,
-    target_nll: f64,
-    time_to_target: Vec<Arrival>,
+    /// One for each seed.
+    goals: Vec<Goal>,
+    standings: Vec<Standing>,
 }
 
 pub fn run(args: &Bench, common: &Common) -> Outcome {
@@ -54,9 +53,8 @@ pub fn run(args: &Bench, common: &Common) -> Outcome {
     }
     let [json_file, svg_file] = ["json", "svg"].map(|extension| beside(&args.out, extension));
     check_writable(&json_file).and_then(|()| check_writable(&svg_file))?;
-    let (train, test) =
-        Splits { source: Source { data: args.data.clone(), decimal: None }, ..Splits::default() }
-            .load(None)?;
+    let source = Source { data: args.data.clone(), ..Source::default() };
+    let Parts { train, test } = Splits { source, ..Splits::default() }.load(None)?;
     let device = common.device_at_precision(None)?;
     check_timeable(&device)?;
 
@@ -80,7 +78,10 @@ pub fn run(args: &Bench, common: &Common) -> Outcome {
     let batch_size = args.batch_size as usize;
     let epochs =
         args.epochs.unwrap_or(DEFAULT_STEPS.div_ceil(train.examples().div_ceil(batch_size)) as u64);
-    let config = TrainConfig { epochs, batch_size, seed: args.seed, ..TrainConfig::default() };
+    let mut config = TrainConfig { epochs, batch_size, seed: args.seed, ..TrainConfig::default() };
+    // The warm-up is as short as its floors allow, so most of the run has the KL at full weight.
+    config.warm_up.hold.fraction = 0.0;
+    config.warm_up.ramp.fraction = 0.0;
     let specs = args.model.specs(
         train.image(),
         train.outputs().max(test.outputs()),
@@ -89,26 +90,30 @@ pub fn run(args: &Bench, common: &Common) -> Outcome {
     )?;
     let widths =
         [specs[0].inputs()].into_iter().chain(specs.iter().map(|spec| spec.output()[0])).collect();
-    note!("training for {epochs} epochs with each estimator");
-    let bar = ProgressBar::new(100).with_finish(ProgressFinish::AndClear);
-    let race = Race::run(&device, &specs, [&train, &test], &config, args.samples, move |done| {
-        bar.set_position((100.0 * done) as u64)
-    })?;
-    let target_nll = args.target_nll.unwrap_or_else(|| race.common_nll());
-    let arrivals = race
-        .runs
-        .iter()
-        .map(|run| Arrival { estimator: run.estimator, reached: run.reaches(target_nll) });
+    let mut races = Vec::new();
+    for index in 0..args.seeds {
+        let seed = args.seed.wrapping_add(index.into());
+        note!("training for {epochs} epochs with each estimator, from seed {seed}");
+        let bar = ProgressBar::new(100).with_finish(ProgressFinish::AndClear);
+        let progress = move |done| bar.set_position((100.0 * done) as u64);
+        let samples = if index == 0 { args.samples } else { 0 };
+        let seeded = TrainConfig { seed, ..config.clone() };
+        races.push(Race::run(&device, &specs, [&train, &test], &seeded, samples, progress)?);
+    }
+    let goal_of = |race: &Race| {
+        args.target_nll.map_or_else(|| Goal::Objective(race.common_objective()), Goal::TestNll)
+    };
+    let goals = Vec::from_iter(races.iter().map(goal_of));
     let results = Results {
         device: device.name(),
         description: device.description(),
         precision: device.precision(),
-        time_to_target: arrivals.collect(),
+        standings: Standing::all(&races, &goals),
         steps,
         widths,
         config,
-        race,
-        target_nll,
+        race: races.swap_remove(0),
+        goals,
     };
 
     let json = serde_json::to_string(&results)?;

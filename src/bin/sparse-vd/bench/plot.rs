@@ -31,8 +31,12 @@ pub(super) fn render(results: &Results) -> Outcome<String> {
                     .collect()
             },
         ),
-        panel("Learning curves".into(), ["seconds of training", "test NLL"], &|i| {
-            results.race.runs[i].curve.iter().map(|point| (point.seconds, point.nll)).collect()
+        panel("Learning curves".into(), ["seconds of training", "training objective"], &|i| {
+            results.race.runs[i]
+                .curve
+                .iter()
+                .map(|point| (point.seconds, point.objective))
+                .collect()
         }),
     ];
     panels[1..]

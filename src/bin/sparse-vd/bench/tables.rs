@@ -5,6 +5,7 @@ use std::fmt::{Error, Write};
 use sparse_vd::Estimator;
 use sparse_vd::bench::VarianceRow;
 
+use super::standings::{Goal, Spread};
 use super::{Results, Shape};
 
 pub(super) fn render(results: &Results) -> Result<String, Error> {
@@ -56,18 +57,37 @@ fn variances(text: &mut String, rows: &[VarianceRow]) -> Result<(), Error> {
 }
 
 fn arrivals(text: &mut String, results: &Results) -> Result<(), Error> {
-    writeln!(text, "\nTime to a test NLL of {:.4}, and where each run ends", results.target_nll)?;
-    writeln!(text, "estimator     seconds   steps | seconds     NLL   error  compression")?;
-    for (run, arrival) in results.race.runs.iter().zip(&results.time_to_target) {
-        let Some(end) = run.curve.last() else { continue };
-        let reached = arrival
-            .reached
-            .map_or("never".into(), |point| format!("{:.2} {:>7}", point.seconds, point.step));
-        let (name, percent) = (run.estimator.to_string(), 100.0 * end.error);
+    let goal = match results.goals[0] {
+        Goal::Objective(_) => {
+            "the lowest training objective that all reach, with the KL at full weight".into()
+        }
+        Goal::TestNll(nll) => format!("a test NLL of {nll:.4}"),
+    };
+    writeln!(
+        text,
+        "\nTime to {goal}\nMedians over {} seeds, and where the runs end",
+        results.goals.len()
+    )?;
+    writeln!(
+        text,
+        "estimator   seconds   steps  time over LRT's (range) | objective   error  compression"
+    )?;
+    let median = |spread: Option<Spread>| spread.map_or(f64::NAN, |spread| spread.median);
+    for standing in &results.standings {
+        let arrival =
+            standing.seconds.zip(standing.steps).map_or("never".into(), |(seconds, steps)| {
+                format!("{:.2} {:>7.0}", seconds.median, steps.median)
+            });
+        let ratio = standing.time_ratio.map_or(String::new(), |Spread { median, least, most }| {
+            format!("{median:.2} ({least:.2} to {most:.2})")
+        });
         writeln!(
             text,
-            "{name:<11} {reached:>17} | {:>7.2} {:>7.4} {percent:>6.2}% {:>11.1}x",
-            end.seconds, end.nll, run.compression
+            "{:<11} {arrival:>15} {ratio:>24} | {:>9.4} {:>6.2}% {:>11.1}x",
+            standing.estimator.to_string(),
+            median(standing.final_objective),
+            100.0 * median(standing.final_error),
+            median(standing.compression)
         )?;
     }
     Ok(())

@@ -1,10 +1,12 @@
 //! SVG plots, as the program and the examples draw them.
 
+mod axis;
+
 use plotters::coord::Shift;
-use plotters::coord::ranged1d::{AsRangedCoord, ValueFormatter};
 use plotters::prelude::*;
 
 use crate::{Error, Result};
+use axis::Axis;
 
 /// Okabe and Ito's colours, which stay apart for colour-blind readers.
 const COLOURS: [RGBColor; 6] = [
@@ -103,44 +105,18 @@ impl Panel {
             if self.log[axis] { least / 1.5..most * 1.5 } else { least - margin..most + margin }
         });
         let y = self.range.map_or(y, |[low, high]| low..high);
-        match self.log {
-            [false, false] => self.draw_on(area, x, y),
-            [true, false] => self.draw_on(area, x.log_scale(), y),
-            [false, true] => self.draw_on(area, x, y.log_scale()),
-            [true, true] => self.draw_on(area, x.log_scale(), y.log_scale()),
-        }
-    }
-
-    fn draw_on<X, Y>(self, area: &DrawingArea<SVGBackend<'_>, Shift>, x: X, y: Y) -> Drawn
-    where
-        X: AsRangedCoord<Value = f64, CoordDescType: ValueFormatter<f64>>,
-        Y: AsRangedCoord<Value = f64, CoordDescType: ValueFormatter<f64>>,
-    {
+        let x = Axis { range: x, log: self.log[0] };
+        let y = Axis { range: y, log: self.log[1] };
         let mut chart = ChartBuilder::on(area)
             .caption(&self.title, ("sans-serif", 18))
             .margin(14)
             .x_label_area_size(42)
             .y_label_area_size(62)
             .build_cartesian_2d(x, y)?;
-        let [x_label, y_label] = self.log.map(|log| {
-            move |value: &f64| {
-                // Going through f32 drops the rounding error of a tick.
-                let text =
-                    (if value.abs() < 1e-9 && !log { 0.0 } else { *value as f32 }).to_string();
-                // Labels on the other lines of a decade would overlap.
-                if !log || matches!(text.trim_matches(['0', '.']), "1" | "2" | "5") {
-                    text
-                } else {
-                    String::new()
-                }
-            }
-        });
         chart
             .configure_mesh()
             .x_desc(self.axes[0])
             .y_desc(self.axes[1])
-            .x_label_formatter(&x_label)
-            .y_label_formatter(&y_label)
             .label_style(("sans-serif", 15))
             .light_line_style(BLACK.mix(0.02))
             .bold_line_style(BLACK.mix(0.1))
