@@ -3,6 +3,7 @@
 import copy
 import gzip
 import pickle
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -57,7 +58,8 @@ def convolutional(threshold=-2.0, padding=1):
 )
 def test_a_file_goes_from_the_command_line_to_pytorch_and_back(flags, command, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
-    trained = command("train", *flags.split(), "--epochs", 3, "--out", first)
+    command("train", *flags.split(), "--epochs", 3, "--out", first)
+    trained = command("eval", first, "--samples", 0)
     model = svd.load(first)
     assert nll(model) == pytest.approx(trained["nll"], 1e-5)
     assert svd.compression(model) == pytest.approx(trained["compression"])
@@ -71,10 +73,47 @@ def test_a_file_goes_from_the_command_line_to_pytorch_and_back(flags, command, t
 def test_the_command_line_scores_a_model_from_pytorch(method, command, tmp_path):
     model = nn.Sequential(nn.Conv2d(1, 3, 3, stride=2), nn.Tanh(), nn.Flatten(), nn.Linear(27, 10))
     model = scrambled(svd.convert(model, method=method)).eval()
-    svd.save(model, tmp_path / "model", input_shape=(1, 8, 8))
-    want = nll(lambda x: model(x.view(-1, 1, 8, 8)))
-    assert command("eval", tmp_path / "model")["nll"] == pytest.approx(want, 1e-5)
+    svd.save(model, tmp_path / "model", input_shape=(1, 8, 8), input_scale=1 / 16)
+    want = nll(lambda x: model(x.view(-1, 1, 8, 8) / 16))
+    assert command("eval", tmp_path / "model", "--samples", 0)["nll"] == pytest.approx(want, 1e-5)
     assert svd.load(tmp_path / "model").state_dict().keys() == model.state_dict().keys()
+
+
+@pytest.mark.parametrize("finish", [lambda model: model, svd.prune], ids=["whole", "pruned"])
+def test_pixels_are_refused_until_their_scale_is_known(finish, command, tmp_path, capfd):
+    model, path = svd.Linear(64, 10).eval(), tmp_path / "model"
+    want = pytest.approx(nll(lambda x: model(x / 16)), 1e-5)
+    svd.save(finish(model), path)
+    with pytest.raises(subprocess.CalledProcessError):
+        command("eval", path)
+    assert "--input-scale" in capfd.readouterr().err
+    assert command("eval", path, "--input-scale", 1 / 16)["nll"] == want
+    svd.save(finish(model), path, input_scale=1 / 16)
+    assert command("eval", path)["nll"] == want
+
+
+def test_a_saved_regression_reads_a_table_by_place_or_by_name(command, tmp_path):
+    layer, path, table = svd.Linear(2, 1, bias=False), tmp_path / "model", tmp_path / "table.csv"
+    layer.weight.data = torch.tensor([[2.0, 3.0]])
+    table.write_text("a,b\n1,10\n")
+
+    def predicted(**raw):
+        svd.save(layer, path, likelihood=svd.GaussianLikelihood(1, 0.3), **raw)
+        return command("predict", path, "--data", table, "--samples", 0)["mean"][0][0]
+
+    assert predicted() == 32
+    assert predicted(features=["b", "a"], input_offset=[1, 0]) == 21
+    assert predicted(target_mean=5, target_deviation=2) == 69
+
+
+def test_a_loaded_model_of_timestamps_keeps_their_digits(command, tmp_path):
+    table, path = tmp_path / "table.csv", tmp_path / "model"
+    table.write_text("t,y\n" + "".join(f"{1.7e9 + t},{1.7e9 + 2.5 * t}\n" for t in range(60)))
+    command("train", "--data", table, "--method", "dense", "--model", "mlp:", "--out", path)
+    command("prune", path, "--out", tmp_path / "small")
+    t = torch.tensor([[1.7e9 + 10]], dtype=torch.float64)
+    for file in path, tmp_path / "small":
+        assert svd.load(file)(t).item() == pytest.approx(1.7e9 + 25, abs=0.1)
 
 
 def test_a_gaussian_likelihood_is_saved(tmp_path):

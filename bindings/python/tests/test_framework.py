@@ -261,12 +261,12 @@ def test_a_new_key_keeps_the_tensor_that_a_graph_reads_and_spares_a_pending_back
     layer, x = svd.Linear(3, 2, estimator="per-example", initial_spread=0.0), torch.randn(4, 3)
     svd.set_noise(layer, 1)
     tensor = layer.noise[0]
-    expected = torch.autograd.grad(layer(x).sum(), layer.log_sigma2)
+    (expected,) = torch.autograd.grad(layer(x).sum(), layer.log_sigma2)
     loss = layer(x).sum()
     svd.set_noise(layer, None)
     svd.set_noise(layer, 2)
     assert layer.noise[0] is tensor and tensor == 2
-    close(torch.autograd.grad(loss, layer.log_sigma2), expected)
+    close(torch.autograd.grad(loss, layer.log_sigma2)[0], expected)
 
 
 def test_a_tensor_with_no_memory_is_refused_and_a_lazy_negation_is_applied():

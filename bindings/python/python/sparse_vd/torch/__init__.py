@@ -11,7 +11,7 @@ torch.Size([100, 10])
 """
 
 from ._adam import Adam
-from ._files import load, save
+from ._files import RawData, load, save
 from ._layers import Conv2d, Layer, Linear
 from ._likelihood import GaussianLikelihood
 from ._methods import (
@@ -40,6 +40,7 @@ __all__ = [
     "Method",
     "Network",
     "Pruned",
+    "RawData",
     "SparseVD",
     "VariationalDropout",
     "compression",

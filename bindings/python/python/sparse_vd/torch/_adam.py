@@ -15,12 +15,22 @@ from ._models import distinct_layers
 from ._rates import Group, is_capturing
 
 
+def _refuse_other_rules(group: dict[str, Any]) -> None:
+    """A group or a state may come from another optimiser."""
+    decouples = group.get("decoupled_weight_decay") and group.get("weight_decay")
+    others = ["amsgrad", "maximize", "momentum", "alpha", "momentum_decay"]
+    if given := [name for name in others if group.get(name)] + ["AdamW's decay"] * bool(decouples):
+        raise ValueError(f"sparse_vd's Adam has no {given[0]}; use a torch.optim optimiser")
+
+
 class Adam(torch.optim.Optimizer):
     """`torch.optim.Adam` in one pass over each float32 tensor.
 
     Given a model in place of its parameters, it can also add the KL's gradient itself, in the same
     pass. That is the fastest way to train: leave `kl(model)` out of the loss, and set `kl_weight`
     to beta over the size of the data set. Like `lr`, it is an entry of each parameter group.
+
+    `weight_decay` then spares the layers that have a prior, and every spread.
 
     A CUDA graph can capture any step but the first. Each replay is the next step, with the current
     `lr` and `kl_weight`.
@@ -58,6 +68,7 @@ class Adam(torch.optim.Optimizer):
         )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        _refuse_other_rules(param_group)
         super().add_param_group(param_group)
         self.param_groups[-1] = Group(self.param_groups[-1])
 
@@ -65,6 +76,8 @@ class Adam(torch.optim.Optimizer):
         return {**super().__getstate__(), "_layers": self._layers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        for group in state["param_groups"]:
+            _refuse_other_rules(group)
         # What another optimiser's state lacks, such as `kl_weight`, stays as it is.
         earlier = self.__dict__.get("param_groups", state["param_groups"])
         groups = [Group(old | new) for old, new in zip(earlier, state["param_groups"], strict=True)]

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from . import _ops
-from ._layers import Conv2d, Layer
+from ._hooks import changes_its_calls
+from ._layers import Conv2d, Layer, Linear
 from ._memory import flat
 from ._models import like
+from ._network import Network
 
 WINDOW = ("kernel_size", "stride", "padding", "dilation")
 
@@ -20,8 +22,12 @@ class Unsupported(ValueError):
     """A module that model files have no entry for."""
 
 
-def _modules(model: nn.Module) -> Iterator[nn.Module]:
-    if type(model).forward is nn.Sequential.forward:
+def _modules(
+    model: nn.Module, with_hooks: bool = False, with_ends: bool = False
+) -> Iterator[nn.Module]:
+    if "forward" in vars(model) or (changes_its_calls(model) and not with_hooks):
+        raise Unsupported(f"a model file cannot hold the hooks or the patch of {model}")
+    if type(model).forward is nn.Sequential.forward or (with_ends and isinstance(model, Network)):
         for child in model._modules.values():
             yield from _modules(child) if child is not None else ()
     else:
@@ -44,21 +50,28 @@ def _entry(module: nn.Module) -> dict[str, Any]:
             name: [size] * 2 if isinstance(size, int) else list(size)
             for name, size in sizes.items()
         }
-    if isinstance(module, Layer) and not (isinstance(module, Conv2d) and module.pads_first()):
+    is_ours = isinstance(module, Layer) and kind.forward in (Linear.forward, Conv2d.forward)
+    if (
+        is_ours
+        and isinstance(module, Layer)
+        and not (isinstance(module, Conv2d) and module.pads_first())
+    ):
         return module.entry()
     raise Unsupported(f"a model file cannot hold {module}")
 
 
 class Chain:
-    """Modules that run one after another, with copies of their parameters on the CPU."""
+    """Modules that run one after another, with copies of their parameters on the CPU.
 
-    def __init__(self, model: nn.Module | Sequence[nn.Module]) -> None:
-        given = [model] if isinstance(model, nn.Module) else model
+    With `keeps_hooks`, the caller sees to those of the model itself.
+    """
+
+    def __init__(self, model: nn.Module, keeps_hooks: bool = False) -> None:
         self.entries: list[dict[str, Any]] = []
         self.tensors: dict[str, Tensor] = {}
         # Whether it starts by flattening its input, and whether it takes and gives images.
         self.flattens = self.takes_images = self.gives_images = False
-        for place, module in enumerate(own for part in given for own in _modules(part)):
+        for place, module in enumerate(_modules(model, keeps_hooks, with_ends=True)):
             if not isinstance(module, Layer):
                 module = like(module, {"method": "dense"}) or module
             self.entries.append(_entry(module))

@@ -2,17 +2,27 @@
 
 import json
 import math
-from typing import Any, Literal, TypedDict, Unpack
+from collections.abc import Callable
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from . import _ops
+from ._dispatch import is_traced
 from ._methods import Estimator, Method, MethodName, method_named
+from ._memory import has_memory
+from ._rates import is_capturing
 
 # No weight but a zero reaches this log alpha.
 NO_PRUNING = 40.0
+# The least `log_sigma2` that a model file takes.
+LEAST_SPREAD = -60.0
+# Where `log_sigma2` starts if all weights are zero, so that their first small steps are kept.
+ZERO_START_SPREAD = -20.0
+
+_HALF_TYPES = (torch.bfloat16, torch.float16)
 
 Pair = int | tuple[int, int]
 
@@ -32,6 +42,11 @@ class Options(TypedDict, total=False):
     """Where `log_sigma2`, `rho` or `log_alpha` starts: by default -10, -5 and -2."""
 
 
+def _can_look_at(x: Tensor) -> bool:
+    """Whether Python may branch on a tensor's values now."""
+    return not (torch.compiler.is_compiling() or is_traced() or is_capturing(x.device))
+
+
 class Layer(nn.Module):
     """What `Linear` and `Conv2d` share. `train()` samples, and `eval()` gives the masked mean.
 
@@ -48,6 +63,8 @@ class Layer(nn.Module):
     noise: tuple[Tensor, int] | None = None
     _key: Tensor | None = None
     _spreads: tuple[str, ...] = ()
+    _was_called = False
+    _may_start_from_zero = True
 
     def _shape_entry(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -74,10 +91,12 @@ class Layer(nn.Module):
     def entry(self) -> dict[str, Any]:
         """The layer as a model file has it, but for the size of an image."""
         threshold = NO_PRUNING if self.threshold is None else min(self.threshold, NO_PRUNING)
+        # Even that threshold would mask a zero, and so keep its gradient from it.
+        in_training = self.mask_in_training and self.threshold is not None
         return self._shape_entry() | {
             "bias": self.bias is not None,
             "method": self.method.entry(),
-            "pruning": {"threshold": float(threshold), "in_training": bool(self.mask_in_training)},
+            "pruning": {"threshold": float(threshold), "in_training": bool(in_training)},
         }
 
     def _configure(self) -> None:
@@ -103,6 +122,44 @@ class Layer(nn.Module):
         super().reset_parameters()  # type: ignore[misc,unused-ignore]
         for name in self._spreads:
             nn.init.constant_(getattr(self, name), self._initial_spread)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Spreads stay in float32. In half precision, an optimiser's steps would round to nothing."""
+        spreads = [self._parameters.get(name) for name in self._spreads]
+        kept = {
+            id(own) for spread in spreads if spread is not None for own in (spread, spread.grad)
+        }
+
+        def keeping_spreads(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)
+            is_narrowed = id(tensor) in kept and changed.dtype in _HALF_TYPES
+            return tensor.to(changed.device) if is_narrowed else changed
+
+        return super()._apply(keeping_spreads, recurse)
+
+    @torch.no_grad()
+    def keep_all_weights(self) -> None:
+        """Lowers the spread of each weight that is too small for the mask, until it gets through."""
+        if "log_sigma2" in self._spreads and self.threshold is not None:
+            highest = 2 * self.weight.float().abs().log() + (self.threshold - 1)
+            lowered = torch.minimum(self.log_sigma2, highest.clamp(min=LEAST_SPREAD))
+            # A zero stays pruned, and loses nothing by it.
+            self.log_sigma2.copy_(lowered.where(self.weight != 0, self.log_sigma2))
+
+    @torch.no_grad()
+    def allow_a_zero_start(self) -> None:
+        """Weights that are all zero are all masked, and would never get a gradient."""
+        spread = self._parameters.get("log_sigma2")
+        if type(spread) is not nn.Parameter or not (has_memory(spread) and has_memory(self.weight)):
+            return
+        if not self.weight.any() and (spread == self._initial_spread).all():
+            self.mask_in_training = False
+            spread.clamp_(max=ZERO_START_SPREAD)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode and self._may_start_from_zero:
+            self.allow_a_zero_start()
+        return super().train(mode)
 
     def fix_noise(self, key: int | None, row_offset: int) -> None:
         """This layer's part of `set_noise`."""
@@ -141,6 +198,19 @@ class Layer(nn.Module):
         with torch.no_grad():
             return int(_ops.kl(*self._float_slots(), self._config)[1])
 
+    def _check_the_start(self) -> None:
+        """Runs before the first step, when the user has had every chance to set the parameters."""
+        for name in self._spreads:
+            spread = self._parameters.get(name)
+            if (
+                type(spread) is nn.Parameter
+                and spread.requires_grad
+                and spread.dtype in _HALF_TYPES
+            ):
+                raise TypeError(f"`{name}` cannot train in {spread.dtype}; keep it in float32")
+        self.allow_a_zero_start()
+        self._may_start_from_zero = False
+
     def _run(self, x: Tensor, rows_each: int) -> Tensor:
         """`x` is a batch of vectors or of images, with `rows_each` of them for each example."""
         kind, dtype = x.device.type, x.dtype
@@ -150,6 +220,10 @@ class Layer(nn.Module):
             raise TypeError(f"sparse_vd computes in float32, bfloat16 and float16, not {dtype}")
         if torch.is_autocast_enabled(kind):
             dtype = torch.get_autocast_dtype(kind)
+        if not self._was_called:
+            self._was_called = True
+        if self.training and self._may_start_from_zero and _can_look_at(x):
+            self._check_the_start()
         key, row_offset = None, -1
         if self.training and self.noise is not None:
             # The backward pass needs this key, whatever `set_noise` does before then.

@@ -33,12 +33,15 @@ def place_of(first: Tensor, others: Iterable[Tensor] = ()) -> AbstractContextMan
     return _on_gpu(device)
 
 
-def address(tensor: Tensor) -> int:
+def has_memory(tensor: Tensor) -> bool:
     """A tensor with no memory of its own reports its offset from null."""
-    pointer = tensor.data_ptr()
-    if pointer <= tensor.storage_offset() * tensor.element_size() and tensor.numel():
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
+
+
+def address(tensor: Tensor) -> int:
+    if not has_memory(tensor) and tensor.numel():
         raise NotImplementedError("sparse_vd cannot use a sharded, fake or freed tensor")
-    return pointer
+    return tensor.data_ptr()
 
 
 def adjacent(tensor: Tensor) -> Tensor:

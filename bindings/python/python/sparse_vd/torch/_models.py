@@ -1,11 +1,13 @@
 """Functions of a whole model."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, overload
 
 import torch
 from torch import Tensor, nn
 
+from ._hooks import hand_over_extras
 from ._layers import Conv2d, Layer, Linear, Options
 
 M = TypeVar("M", bound=nn.Module)
@@ -32,9 +34,19 @@ def kl(model: nn.Module) -> Tensor:
 
 
 def compression(model: nn.Module) -> float:
-    """All weights of the model's sparse_vd layers, divided by those that are not pruned."""
+    """All weights of the model's sparse_vd layers, divided by those that are not pruned.
+
+    Once the model has run, a layer that was never called counts as not pruned, with a warning: its
+    parent may read `weight` itself, and so get no mask.
+    """
+    called = {layer.weight for layer in layers_of(model) if layer._was_called}
     layers = distinct_layers(model)
-    kept = sum(layer.kept() for layer in layers)
+    bypassed = [layer for layer in layers if called and layer.weight not in called]
+    if bypassed:
+        names = ", ".join(name for name, module in model.named_modules() if module in bypassed)
+        message = f"not counted as converted, since the model has never called them: {names}"
+        warnings.warn(message, stacklevel=2)
+    kept = sum(layer.weight.numel() if layer in bypassed else layer.kept() for layer in layers)
     return sum(layer.weight.numel() for layer in layers) / kept if kept else float("inf")
 
 
@@ -75,11 +87,13 @@ def replace_modules(model: nn.Module, replacement: Callable[[nn.Module], nn.Modu
 
 
 def like(module: nn.Module, options: Options) -> Layer | None:
-    """A layer on the same weights and bias. A subclass may compute anything, and gets none."""
+    """A layer on the same weights and bias. A subclass or a patch may do anything, and gets none."""
     layer: Layer
     if type(module) not in (nn.Linear, nn.Conv2d, Linear, Conv2d) or not isinstance(
         module.weight, nn.Parameter
     ):
+        return None
+    if "forward" in vars(module):
         return None
     if isinstance(module, nn.Linear):
         layer = Linear(
@@ -108,7 +122,8 @@ def like(module: nn.Module, options: Options) -> Layer | None:
             getattr(layer, name), layer._initial_spread, device=module.weight.device
         )
         setattr(layer, name, nn.Parameter(values, module.weight.requires_grad))
-    return layer.train(module.training)
+    layer.training = module.training
+    return layer
 
 
 @overload
@@ -118,8 +133,9 @@ def convert(model: M, **options: Unpack[Options]) -> M: ...  # type: ignore[over
 def convert(model: nn.Module, **options: Unpack[Options]) -> nn.Module:
     """Swaps every `Linear` and `Conv2d` in place, keeping its weights, and returns the model.
 
-    Layers that share weights go on sharing them. A sparse_vd layer stays as it is, unless a new
-    `method` is given.
+    Its outputs in eval mode stay the same until training prunes, unless `initial_spread` is given.
+    Hooks stay, and layers that share weights go on sharing them. A sparse_vd layer stays as it is,
+    unless a new `method` is given.
     """
     first_with: dict[Tensor, Layer] = {}
 
@@ -129,6 +145,10 @@ def convert(model: nn.Module, **options: Unpack[Options]) -> nn.Module:
         layer = like(module, options)
         if layer is None or (isinstance(module, Layer) and layer.method == module.method):
             return None
+        hand_over_extras(module, layer)
+        layer.allow_a_zero_start()
+        if "initial_spread" not in options:
+            layer.keep_all_weights()
         first = first_with.setdefault(layer.weight, layer)
         for name in layer._spreads[:1]:
             setattr(layer, name, getattr(first, name))

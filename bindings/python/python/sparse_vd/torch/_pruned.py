@@ -13,9 +13,20 @@ from torch import Tensor, nn
 from sparse_vd import _native
 
 from ._chain import Chain, Unsupported
+from ._dispatch import is_traced, refuse_forward_mode
+from ._hooks import hand_over_hooks
 from ._memory import address, as_rows, flat, matrix, place_of
 from ._models import layers_of, replace_modules
 from ._network import Ends, Network
+
+
+def _refuse_tracers() -> None:
+    refuse_forward_mode()
+    if is_traced():
+        raise NotImplementedError(
+            "a tracer or a transform would take a pruned model's output for a constant; "
+            "use its `export_onnx`, or trace the model that it was made from"
+        )
 
 
 class Pruned(Ends):
@@ -80,6 +91,7 @@ class Pruned(Ends):
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return self._outside_the_graph(input)
+        _refuse_tracers()
         if (
             self._plain
             and input.dtype is torch.float32
@@ -97,15 +109,16 @@ class Pruned(Ends):
 
     @torch.compiler.disable
     def _outside_the_graph(self, input: Tensor) -> Tensor:
+        _refuse_tracers()
         return self._run(input)
 
     def _run(self, input: Tensor) -> Tensor:
         if input.requires_grad and torch.is_grad_enabled():
             raise RuntimeError("a pruned model has no gradients; run it under torch.no_grad()")
-        if input.dtype == torch.float64:
+        if input.dtype == torch.float64 and not self._needs_float64():
             raise TypeError("sparse_vd has no float64 kernels; use float32")
         native, (x, leading) = self.native(input.shape[-3:]), self._examples(input)
-        x = as_rows(self._before(x.float()).float())
+        x = as_rows(self._before(x if x.dtype == torch.float64 else x.float()))
         y = x.new_empty((len(x), *self._output))
         with place_of(x) as place:
             if x.device not in self._packed:
@@ -114,7 +127,7 @@ class Pruned(Ends):
             packed = self._packed[x.device]
             native.run(place, flat(packed), flat(scratch), matrix(x), address(y))
         y = self._after(y).view(*leading, *self._output)
-        return y.to(input.dtype) if input.is_floating_point() else y
+        return y.to(input.dtype) if input.is_floating_point() and y.dtype != torch.float64 else y
 
     def _examples(self, input: Tensor) -> tuple[Tensor, Sequence[int]]:
         """One example a row, and the dimensions that count examples."""
@@ -153,9 +166,8 @@ def _fused(module: nn.Module, input_shape: Sequence[int] | None) -> Pruned | Non
     if not layers_of(module):
         return None
     ends = module if isinstance(module, Network) else Ends()
-    parts = list(module) if isinstance(module, Network) else [module]
     try:
-        chain = Chain(parts)
+        chain = Chain(module, keeps_hooks=True)
     except Unsupported:
         return None
     # A mean has no use for dropout.
@@ -163,6 +175,7 @@ def _fused(module: nn.Module, input_shape: Sequence[int] | None) -> Pruned | Non
     if not chain.fits_a_file():
         return None
     pruned = Pruned(chain, ends.ends())
+    hand_over_hooks(module, pruned)
     pruned._flattens |= isinstance(module, Network)
     if input_shape or ends.input_shape:
         pruned.native(input_shape or ends.input_shape)
