@@ -1,6 +1,6 @@
 """Regenerates the witness PTX beside this file. It needs triton==3.6.0, and no GPU.
 
-The tests take single barriers out of that PTX and expect a race, and later versions have spare ones.
+The tests take single barriers out of that PTX and expect a race. Later versions have spare ones.
 
 Triton's code generator is tested on real GPUs, and shares no code or author with our kernels. If
 the interpreter gets the right product from its PTX, it agrees with the hardware on the register

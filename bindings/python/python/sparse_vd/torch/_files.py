@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypeAlias, TypedDict, Unpack
 
 import torch
 from torch import nn
@@ -19,8 +19,7 @@ from ._methods import method_named
 from ._network import Ends, Likelihood, Network
 from ._pruned import Pruned
 
-
-Numbers = float | Sequence[float] | torch.Tensor
+Numbers: TypeAlias = float | Sequence[float] | torch.Tensor
 
 
 class RawData(TypedDict, total=False):
@@ -29,7 +28,7 @@ class RawData(TypedDict, total=False):
     input_offset: Numbers
     """The input is (raw - input_offset) * input_scale. Each is one number, or one a feature."""
     input_scale: Numbers
-    """1 / 255 for a model that was trained on pixels / 255; 1 for one that takes them as they are."""
+    """1 / 255 for a model trained on pixels / 255, and 1 for one that takes them as they are."""
     target_mean: Numbers
     """A regression predicts output * target_deviation + target_mean."""
     target_deviation: float

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from . import _ops
 from ._dispatch import is_traced
-from ._methods import Estimator, Method, MethodName, method_named
 from ._memory import has_memory
+from ._methods import Estimator, Method, MethodName, method_named
 from ._rates import is_capturing
 
 # No weight but a zero reaches this log alpha.
@@ -124,7 +124,7 @@ class Layer(nn.Module):
             nn.init.constant_(getattr(self, name), self._initial_spread)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Spreads stay in float32. In half precision, an optimiser's steps would round to nothing."""
+        """Spreads stay in float32. In half precision, their steps would round to nothing."""
         spreads = [self._parameters.get(name) for name in self._spreads]
         kept = {
             id(own) for spread in spreads if spread is not None for own in (spread, spread.grad)
@@ -139,7 +139,7 @@ class Layer(nn.Module):
 
     @torch.no_grad()
     def keep_all_weights(self) -> None:
-        """Lowers the spread of each weight that is too small for the mask, until it gets through."""
+        """Lowers the spread of each weight that the mask would take, until it gets through."""
         if "log_sigma2" in self._spreads and self.threshold is not None:
             highest = 2 * self.weight.float().abs().log() + (self.threshold - 1)
             lowered = torch.minimum(self.log_sigma2, highest.clamp(min=LEAST_SPREAD))

@@ -87,7 +87,7 @@ def replace_modules(model: nn.Module, replacement: Callable[[nn.Module], nn.Modu
 
 
 def like(module: nn.Module, options: Options) -> Layer | None:
-    """A layer on the same weights and bias. A subclass or a patch may do anything, and gets none."""
+    """A layer on the same parameters. A subclass or a patch may do anything, and gets none."""
     layer: Layer
     if type(module) not in (nn.Linear, nn.Conv2d, Linear, Conv2d) or not isinstance(
         module.weight, nn.Parameter
