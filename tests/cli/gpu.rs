@@ -31,7 +31,7 @@ fn an_unusable_gpu_is_an_error_when_asked_for_and_a_note_otherwise() {
         "cuda:1"
     );
     expect(
-        on_stand_in("train --device cuda", &[("GPU_SIM_MEMORY", "16700000")]),
+        on_stand_in("train --device cuda --model mlp:3000,3000", &[("GPU_SIM_MEMORY", "30000000")]),
         1,
         "cuda:0 is out of memory",
     );
