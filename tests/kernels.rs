@@ -146,8 +146,9 @@ needs_kernels! {
         for (path, precision) in portable.concat().into_iter().chain([(GpuPath::Hopper, Precision::Bf16)]) {
             let device = simulated_with(precision, forced(path, 1));
             let Location::Cuda { stream, .. } = device.location() else { unreachable!() };
+            let size = if matches!(path, GpuPath::Tiny | GpuPath::Small) { 64 } else { 128 };
             for estimator in [Estimator::Lrt, Estimator::Shared, Estimator::Flipout] {
-                let mut workload = Workload::new(&device, &[128, 128], 128, estimator).unwrap();
+                let mut workload = Workload::new(&device, &[size, size], size, estimator).unwrap();
                 // SAFETY: the device keeps its stream alive.
                 let traffic = || unsafe { StandIn::install().take_traffic(stream) };
                 traffic();

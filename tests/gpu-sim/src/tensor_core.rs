@@ -28,6 +28,23 @@ pub(crate) struct Adder {
 impl Adder {
     /// Adds `left[k] · right[k]` over all `k` to eight sums.
     pub(crate) fn accumulate(self, sums: &mut [f32; 8], left: &[f64], right: &[[f64; 8]]) {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the CPU has the feature.
+            return unsafe { self.accumulate_with_avx2(sums, left, right) };
+        }
+        self.add_blocks(sums, left, right);
+    }
+
+    /// The same arithmetic. It is half of the interpreter's work, so wider vectors pay.
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    fn accumulate_with_avx2(self, sums: &mut [f32; 8], left: &[f64], right: &[[f64; 8]]) {
+        self.add_blocks(sums, left, right);
+    }
+
+    #[inline(always)]
+    fn add_blocks(self, sums: &mut [f32; 8], left: &[f64], right: &[[f64; 8]]) {
         const EXPONENT: u64 = 0x7FF << 52;
         let fraction = 0.5f64.powi(self.fraction_bits);
         for (left, right) in left.chunks(self.block).zip(right.chunks(self.block)) {
@@ -52,7 +69,9 @@ impl Adder {
                     total[j] += size.copysign(addends[j]);
                 }
             }
-            *sums = total.map(round_toward_zero);
+            for (sum, total) in sums.iter_mut().zip(total) {
+                *sum = round_toward_zero(total);
+            }
         }
     }
 }
