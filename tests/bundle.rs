@@ -24,7 +24,7 @@ fn the_report_survives_a_failing_and_a_hanging_part() {
         fs::set_permissions(file(name), fs::Permissions::from_mode(0o755)).unwrap();
     }
     let archive =
-        Command::new("tar").args(["-czf", "programs.tar.gz", "bin"]).current_dir(&bundle).status();
+        Command::new("tar").args(["-cJf", "programs.tar.xz", "bin"]).current_dir(&bundle).status();
     assert!(archive.unwrap().success());
     fs::copy("scripts/gpu-bundle-run", file("run")).unwrap();
     let path = format!("{}:{}", file("bin").display(), std::env::var("PATH").unwrap());
