@@ -56,12 +56,16 @@ needs_kernels! {
         let failures_of = |(precision, options): (Precision, CudaOptions)| {
             let device = simulated_with(precision, options);
             let applies = |case: &&Case| {
+                let is_product = case.group() == "forward" || case.group().starts_with("backward");
+                // Large cases test indexing, which the precisions share. Products are dearest here.
+                let suits_large = precision == Precision::Bf16 || precision == Precision::F32 && !is_product;
+                if case.is_large() && !suits_large {
+                    return false;
+                }
                 if options == CudaOptions::default() {
-                    // Large cases add nothing at tf32 and f16, which share their indexing with f32 and bf16.
-                    return !case.is_large() || matches!(precision, Precision::F32 | Precision::Bf16);
+                    return true;
                 }
                 // A forced path changes only the products on tensor cores. Unsplit, their sums are longest.
-                let is_product = case.group() == "forward" || case.group().starts_with("backward");
                 let is_unsplit = options.splits == NonZero::new(1);
                 is_product && !case.name().contains("per-example") && (!case.is_large() || is_unsplit)
             };

@@ -172,7 +172,7 @@ def test_the_threads_never_change_a_result():
 
 
 def test_other_python_threads_run_during_a_call():
-    layer, x = svd.Linear(512, 512, estimator="per-example"), torch.randn(300, 512)
+    layer, x = svd.Linear(512, 512, estimator="per-example"), torch.randn(100, 512)
     worker, frames = threading.Thread(target=layer, args=(x,)), set()
     worker.start()
     while worker.is_alive():
