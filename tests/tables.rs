@@ -6,6 +6,7 @@ use common::assert_error;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use sparse_vd::data::{Decimal, Features, Table, TableOptions, Targets, Task};
+use sparse_vd::nn::Columns;
 use sparse_vd::{Dataset, Result};
 
 const CLEAN: &str = "length,width,kind\n1.5,20,rose\n-0.25,1250.5,iris\n3,4e-2,rose\n";
@@ -53,7 +54,14 @@ fn a_file_as_people_save_it_gives_the_clean_files_data() {
             .map(|(line, index)| format!("{index},{line}\n"))
             .collect(),
     ] {
-        assert_eq!(read(&text).unwrap_or_else(|error| panic!("{text}: {error}")), clean, "{text}");
+        let data = read(&text).unwrap_or_else(|error| panic!("{text}: {error}"));
+        assert_eq!(
+            (data.features(), data.targets()),
+            (clean.features(), clean.targets()),
+            "{text}"
+        );
+        let columns = Columns { decimal_commas: false, ..data.columns().unwrap().clone() };
+        assert_eq!(Some(&columns), clean.columns(), "{text}");
     }
     assert_eq!(
         read(Vec::from_iter(format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes)))

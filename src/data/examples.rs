@@ -92,7 +92,7 @@ impl Table {
         let wanted = columns.features.iter().chain(with_targets.then_some(&columns.target));
         let places = wanted.map(|name| self.column(&names, name)).collect::<Result<Vec<_>>>()?;
         let target = places.get(columns.features.len()).copied();
-        let decimal = self.decimal(&places)?;
+        let decimal = self.decimal(&places, columns.decimal_commas)?;
         let width = columns.input_kinds().count();
         if width > places.len() {
             let bytes = (self.rows().count() * size_of::<f32>()).saturating_mul(width);

@@ -17,6 +17,11 @@ pub(super) struct Row {
 }
 
 impl Row {
+    /// The line after a row of one cell.
+    fn next_line(&self) -> u64 {
+        self.line + 1 + self.cell(0).matches('\n').count() as u64
+    }
+
     /// A cell without the space around it. One past the row's end is empty.
     pub(super) fn cell(&self, column: usize) -> &str {
         self.record.get(column).unwrap_or_default().trim()
@@ -156,12 +161,12 @@ impl Layout {
 
     /// The records below the header. With one column, an empty line among them is a blank one.
     pub(super) fn records<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Row> {
-        let mut next_line = None;
+        let mut next_line = (self.header.width == 1).then(|| self.header.next_line());
         let below = records(text, self.separator).skip_while(|row| row.line <= self.header.line);
         below.flat_map(move |row| {
             let first_empty = next_line.unwrap_or(row.line);
             if self.header.width == 1 {
-                next_line = Some(row.line + 1 + row.cell(0).matches('\n').count() as u64);
+                next_line = Some(row.next_line());
             }
             let blank = |line| Row { line, record: StringRecord::new(), width: 0 };
             (first_empty..row.line).map(blank).chain([row])

@@ -85,12 +85,12 @@ impl Evidence {
         self.only[0].is_some()
     }
 
-    /// A point is in doubt only beside semicolons, which go with decimal commas.
-    pub(super) fn verdict(self, separator: u8) -> Result<Decimal, String> {
+    /// A point is in doubt only where decimal commas are expected.
+    pub(super) fn verdict(self, expects_commas: bool) -> Result<Decimal, String> {
         let [point, comma] = self.doubtful;
         // Dollars and pounds are written with commas between their thousands.
         let comma = comma.filter(|(_, cell)| !cell.trim_start_matches('-').starts_with(['$', '£']));
-        match (self.only, comma.or(point.filter(|_| separator == b';'))) {
+        match (self.only, comma.or(point.filter(|_| expects_commas))) {
             ([Some((first, point)), Some((second, comma))], _) => Err(format!(
                 "line {first} has `{point}` with a decimal point, but line {second} has `{comma}` with a decimal comma"
             )),

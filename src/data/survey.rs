@@ -83,7 +83,7 @@ impl Table {
         let (roles, target) = self.roles(options)?;
         let used =
             Vec::from_iter((0..roles.len()).filter(|&column| roles[column] != Role::Ignored));
-        let decimal = self.decimal(&used)?;
+        let decimal = self.decimal(&used, false)?;
         let lists_numbers = |column: usize| {
             matches!(roles[column], Role::Target | Role::Categories)
                 || is_named_like_an_index(self.name(column))
@@ -105,7 +105,11 @@ impl Table {
             );
         }
 
-        let mut columns = Columns { target: self.name(target).into(), ..Columns::default() };
+        let mut columns = Columns {
+            target: self.name(target).into(),
+            decimal_commas: decimal == Decimal::Comma,
+            ..Columns::default()
+        };
         let [mut empty, mut indices, mut categorical] = [const { Vec::new() }; 3];
         for column in used.into_iter().filter(|&column| column != target) {
             let (name, tally) = (self.name(column), &tallies[column]);
@@ -138,7 +142,12 @@ impl Table {
             (categorical, "read as categories"),
         ];
         let notes = remarks.into_iter().filter(|(names, _)| !names.is_empty());
-        let notes = notes.map(|(names, remark)| format!("{remark}: {}", listed(names))).collect();
+        let notes = notes.map(|(names, remark)| format!("{remark}: {}", listed(names)));
+        let unnamed = self
+            .name(0)
+            .is_empty()
+            .then(|| "left out, as an index: the first column, which has no name".into());
+        let notes = notes.chain(unnamed).collect();
         Ok(Survey { columns, notes })
     }
 

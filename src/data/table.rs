@@ -124,7 +124,7 @@ impl Table {
     }
 
     /// The decimal mark of these columns.
-    pub(super) fn decimal(&self, columns: &[usize]) -> Result<Decimal> {
+    pub(super) fn decimal(&self, columns: &[usize], expects_commas: bool) -> Result<Decimal> {
         if let Some(given) = self.decimal {
             return Ok(given);
         }
@@ -140,6 +140,9 @@ impl Table {
                 break;
             }
         }
-        evidence.verdict(separator).map_err(|problem| self.problem(problem))
+        // Semicolons go with decimal commas.
+        evidence
+            .verdict(expects_commas || separator == b';')
+            .map_err(|problem| self.problem(problem))
     }
 }

@@ -54,6 +54,9 @@ pub struct Columns {
     pub values: Number,
     /// Each class's label, unless it is a regression.
     pub classes: Option<Vec<String>>,
+    /// Whether the table had decimal commas, so that a later `1.250` is in doubt.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub decimal_commas: bool,
 }
 
 /// What a column holds.
@@ -102,6 +105,21 @@ impl Columns {
     pub fn each_kind(&self) -> impl Iterator<Item = &Kind> {
         static PLAIN: Kind = Kind::PLAIN;
         self.kinds.iter().chain(std::iter::repeat(&PLAIN)).take(self.features.len())
+    }
+
+    /// The same columns, without what only suits one file's numbers.
+    pub(crate) fn meaning(&self) -> Self {
+        let without_origin = |number: Number| Number { origin: 0.0, ..number };
+        let kinds = self.each_kind().map(|kind| match kind {
+            Kind::Number(number) => Kind::Number(without_origin(*number)),
+            other => other.clone(),
+        });
+        Self {
+            kinds: kinds.collect(),
+            values: without_origin(self.values),
+            decimal_commas: false,
+            ..self.clone()
+        }
     }
 
     /// For each of the model's inputs, the kind of its column.

@@ -36,7 +36,7 @@ impl Feed {
         require!(
             data.columns()
                 .zip(preprocessing.columns.as_ref())
-                .is_none_or(|(found, wanted)| found == wanted),
+                .is_none_or(|(found, wanted)| found.meaning() == wanted.meaning()),
             "the data's columns or classes are not the model's; read the table with the model's columns"
         );
         let origins = data.origins();

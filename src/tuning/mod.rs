@@ -59,6 +59,7 @@ pub struct Plan {
     /// The rows to train on, and what to do to the trained model.
     pub finish: Finish,
     unseen_rows: usize,
+    keeps_earlier_doubt: bool,
     open: Open,
 }
 
@@ -73,22 +74,33 @@ impl Plan {
     ) -> Result<Self> {
         config.check()?;
         model.suit(data)?;
-        if open == Open::NONE && data.examples() >= MANY_ROWS {
+        let start = model.snapshot()?;
+        let has_not_seen_them = start.provenance.is_none()
+            || matches!(start.unseen_rows_of(data), Some(Unseen::Aside(_)));
+        if open == Open::NONE && data.examples() >= MANY_ROWS && has_not_seen_them {
             let aside = Fold::size(data.examples());
             return Ok(Self {
                 model,
                 config,
                 finish: Finish::Aside(aside),
                 unseen_rows: aside,
+                keeps_earlier_doubt: false,
                 open,
             });
         }
-        Self::by_folds(model.device(), &model.snapshot()?, data, config, open)
+        Self::by_folds(model.device(), &start, data, config, open)
     }
 
     /// The run as it is given, with no calibration.
     pub fn as_given(model: Sequential, config: TrainConfig) -> Self {
-        Self { model, config, finish: Finish::Nothing, unseen_rows: 0, open: Open::NONE }
+        Self {
+            model,
+            config,
+            finish: Finish::Nothing,
+            unseen_rows: 0,
+            keeps_earlier_doubt: false,
+            open: Open::NONE,
+        }
     }
 
     fn by_folds(
@@ -103,31 +115,44 @@ impl Plan {
             return Ok(Self::as_given(Sequential::from_snapshot(device, start)?, config));
         }
         let examples = data.examples();
-        let best =
-            Search { device, start, config: &config, open, folds: &folds, examples }.run()?;
+        // A trained start may have seen any of the folds' rows. If it was calibrated, the model must
+        // not grow surer than it is. If not, the trial runs forget what it has learned.
+        let is_trained = start.provenance.is_some();
+        let is_calibrated = start.provenance.as_ref().is_some_and(|own| own.unseen.is_some());
+        let forgets = is_trained && !is_calibrated;
+        let first = if forgets { start.untrained(config.seed)? } else { start.clone() };
+        let open = if is_trained { Open { network: false, ..open } } else { open };
+        let best = Search { device, start: &first, config: &config, open, folds: &folds, examples }
+            .run()?;
         let mut calibration = best.calibration;
-        // A model that has seen the folds' rows must not grow surer on them.
-        if start.provenance.as_ref().is_some_and(|earlier| data.is_source_of(earlier)) {
-            match (&mut calibration, &start.likelihood) {
-                (Calibration::Noise(noise), Likelihood::Gaussian { log_variance, .. }) => {
-                    noise
-                        .iter_mut()
-                        .zip(log_variance)
-                        .for_each(|(noise, earlier)| *noise = noise.max(*earlier));
+        match (&mut calibration, &start.likelihood) {
+            (Calibration::Noise(noise), Likelihood::Gaussian { log_variance, .. })
+                if is_calibrated =>
+            {
+                for (noise, earlier) in noise.iter_mut().zip(log_variance) {
+                    *noise = noise.max(*earlier);
                 }
-                (Calibration::Temperature(temperature), _) => *temperature = temperature.max(1.0),
-                _ => {}
             }
+            (Calibration::Temperature(temperature), _) if is_trained => {
+                *temperature = temperature.max(1.0);
+            }
+            _ => {}
         }
-        let settings =
-            serde_json::to_value(&best.config).ok().filter(|_| start.provenance.is_none());
+        let mut chosen = best.start;
+        if forgets {
+            let specs = chosen.specs();
+            chosen = start.clone();
+            chosen.layers.iter_mut().zip(specs).for_each(|(layer, spec)| layer.0 = spec);
+        }
+        let settings = serde_json::to_value(&best.config).ok().filter(|_| !is_trained);
         let unseen =
             settings.map(|config| Unseen::Refit { config, temperature: calibration.temperature() });
         Ok(Self {
-            model: Sequential::from_snapshot(device, &best.start)?,
+            model: Sequential::from_snapshot(device, &chosen)?,
             config: best.config,
             finish: Finish::Calibrate { calibration, unseen },
             unseen_rows: folds.iter().map(|fold| fold.unseen.examples()).sum(),
+            keeps_earlier_doubt: is_calibrated,
             open,
         })
     }
@@ -187,12 +212,12 @@ impl fmt::Display for Plan {
                 )
             }
         });
-        write!(
-            f,
-            "chosen on {} training rows, by models that were not fitted to them: {}",
-            self.unseen_rows,
-            choices.join(", ")
-        )
+        let how = if self.keeps_earlier_doubt {
+            "and no surer than the model that it starts from"
+        } else {
+            "by models that were not fitted to them"
+        };
+        write!(f, "chosen on {} training rows, {how}: {}", self.unseen_rows, choices.join(", "))
     }
 }
 

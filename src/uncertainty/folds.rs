@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::error::require;
-use crate::nn::{Likelihood, Snapshot};
+use crate::nn::{Likelihood, Snapshot, Unseen};
 use crate::{Dataset, Device, Result, Sequential, TrainConfig, Trainer};
 
 /// The seed of the rows' order. The rows that the commands hold out to score have seed 0.
@@ -61,6 +61,11 @@ impl Fold {
 }
 
 impl Snapshot {
+    /// Where unseen rows come from, if these are its training rows.
+    pub(crate) fn unseen_rows_of(&self, data: &Dataset) -> Option<&Unseen> {
+        self.provenance.as_ref().filter(|provenance| data.is_source_of(provenance))?.unseen.as_ref()
+    }
+
     /// The same network before any training.
     pub(crate) fn untrained(&self, seed: u64) -> Result<Self> {
         let likelihood = match self.likelihood {

@@ -8,7 +8,7 @@ use super::moments::Mixture;
 use super::{Draws, Prediction, monte_carlo};
 use crate::error::require;
 use crate::io::{ModelFile, PosteriorKind};
-use crate::nn::{Likelihood, Preprocessing, Provenance, Snapshot};
+use crate::nn::{Columns, Likelihood, Preprocessing, Provenance, Snapshot};
 use crate::sparse::{Compact, Pruned};
 use crate::{Dataset, Device, Method, Result, Sequential};
 
@@ -183,7 +183,7 @@ impl Model {
             (
                 model.widths(),
                 model.likelihood().loss(),
-                model.preprocessing().and_then(|own| own.columns.clone()),
+                model.preprocessing().and_then(|own| own.columns.as_ref()).map(Columns::meaning),
             )
         };
         require!(!models.is_empty(), "an ensemble needs a model");

@@ -58,17 +58,21 @@ impl Subnetwork {
         Ok(Self { point, indices, curvature })
     }
 
+    /// The curvature plus the identity. The eigensolver may not converge on many eigenvalues of 0.
+    fn shifted_curvature(&self) -> Mat<f64> {
+        &self.curvature + Mat::<f64>::identity(self.indices.len(), self.indices.len())
+    }
+
     /// MacKay's condition: the precision times |θ|² is the number of well-determined directions.
     pub(super) fn most_likely_precision(&self) -> Result<f64> {
-        let curvatures = self.curvature.self_adjoint_eigenvalues(Side::Lower).map_err(failed)?;
+        let shifted =
+            self.shifted_curvature().self_adjoint_eigenvalues(Side::Lower).map_err(failed)?;
+        let curvatures = Vec::from_iter(shifted.iter().map(|value| (value - 1.0).max(0.0)));
         let values = self.point.flat();
         let squares: f64 =
             self.indices.iter().map(|&at| f64::from(values[at as usize]).powi(2)).sum();
         let determined = |prior: f64| -> f64 {
-            curvatures
-                .iter()
-                .map(|curvature| curvature.max(0.0) / (curvature.max(0.0) + prior))
-                .sum()
+            curvatures.iter().map(|curvature| curvature / (curvature + prior)).sum()
         };
         let excess = |prior: f64| prior * squares - determined(prior);
         Ok(10f64.powf(bisect(DECADES.map(f64::from), |decade| excess(10f64.powf(decade)))))
@@ -92,10 +96,11 @@ impl Sweep {
         subnetwork: &Subnetwork,
         data: &Dataset,
     ) -> Result<()> {
-        let Subnetwork { point, indices, curvature } = subnetwork;
-        let eigen = curvature.self_adjoint_eigen(Side::Lower).map_err(failed)?;
+        let Subnetwork { point, indices, .. } = subnetwork;
+        let eigen =
+            subnetwork.shifted_curvature().self_adjoint_eigen(Side::Lower).map_err(failed)?;
         let inverses = Mat::from_fn(indices.len(), self.0.len(), |i, j| {
-            (eigen.S()[i].max(0.0) + self.0[j].0).recip()
+            ((eigen.S()[i] - 1.0).max(0.0) + self.0[j].0).recip()
         });
         let width = point.widths()[1];
         let targets = targets_of(point, data)?;
@@ -183,11 +188,4 @@ pub(super) fn harmless(
     let (highest, of_point) = nlls[nlls.len() - 1];
     let harmless = nlls.iter().rev().take_while(|(_, nll)| *nll <= of_point + HARMLESS_RISE);
     Ok(harmless.last().map_or(highest, |(precision, _)| *precision).max(most_likely))
-}
-
-impl Snapshot {
-    /// Where unseen rows come from, if these are its training rows.
-    pub(super) fn unseen_rows_of(&self, data: &Dataset) -> Option<&Unseen> {
-        self.provenance.as_ref().filter(|provenance| data.is_source_of(provenance))?.unseen.as_ref()
-    }
 }

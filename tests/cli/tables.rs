@@ -149,3 +149,64 @@ fn the_default_network_suits_the_table_and_flags_are_respected() {
     assert_eq!(layers("--model mlp:5,5 --epochs 40", "--kl-weight"), (3, 40.0));
     assert_eq!(layers("--no-tune --epochs 3", ""), (3, 3.0));
 }
+
+#[test]
+fn training_on_from_a_model_that_has_memorised_its_rows_stays_calibrated() {
+    let row = |row| format!("{},{},{},{}", xi(row, 0), xi(row, 1), xi(row, 2), xi(row, 3));
+    let folder = folder_with("a,b,c,y", 40, row);
+    let [more, fresh] =
+        [42, 300].map(|rows| folder_with("a,b,c,y", rows, |at| row(at + rows / 300 * 50)));
+    fs::copy(more.path().join("t.csv"), folder.path().join("more.csv")).unwrap();
+    fs::copy(fresh.path().join("t.csv"), folder.path().join("fresh.csv")).unwrap();
+    let flags = "--test-data fresh.csv --epochs 1000 --lr 0.02 --weight-decay 0";
+    for tuning in ["", "--no-tune"] {
+        let first = format!("train --data t.csv {flags} {QUICK}40 {tuning} --out m");
+        json(program(&folder, &first), "");
+        let again = format!("train --init m --data more.csv {flags}");
+        let result = json(program(&folder, &again), "trained on other rows");
+        assert!(number(&result, "coverage") > 0.85, "{tuning}: {result}");
+    }
+}
+
+#[test]
+fn a_model_of_decimal_commas_doubts_a_later_point() {
+    let folder = folder_with("a\ty", 20, |row| format!("{row},5\t{row},25"));
+    json(program(&folder, &format!("train --data t.csv {QUICK} --no-tune --epochs 1 --out m")), "");
+    fs::write(folder.path().join("later.csv"), "a\tb\n2.500\t1\n").unwrap();
+    expect(program(&folder, "predict m --data later.csv"), 1, "--decimal comma");
+}
+
+#[test]
+fn a_tiny_table_is_said_to_be_uncalibrated_and_has_a_laplace_posterior() {
+    let folder = folder_with(",a,b,y", 5, |row| {
+        format!("{row},{},{},{}", xi(row, 0), xi(row, 1), xi(row, 2))
+    });
+    json(program(&folder, "train --data t.csv --epochs 200 --out m"), "not calibrated");
+    let result = json(program(&folder, "laplace m --data t.csv --out l"), "");
+    assert!(number(&result, "nll").is_finite());
+    json(program(&folder, "train --data t.csv --epochs 1"), "the first column, which has no name");
+}
+
+#[test]
+fn models_of_timestamps_from_different_files_form_an_ensemble() {
+    let row = |row: usize| format!("{},{}", 1_700_000_000 + row, 1_600_000_000 + 2 * row);
+    let [early, late] = [0, 50].map(|first| folder_with("t,y", 50, |at| row(first + at)));
+    let model = early.path().join("late").display().to_string();
+    let run = format!("train --data t.csv {QUICK} --no-tune --epochs 500 --lr 0.05 --out");
+    json(program(&early, &format!("{run} early")), "");
+    json(program(&late, &format!("{run} {model}")), "");
+    let result = json(program(&early, "eval early late --data t.csv"), "");
+    assert!(number(&result, "rmse") < 1.0, "{result}");
+}
+
+#[test]
+fn predictions_keep_a_leading_blank_record_and_spare_a_file_on_standard_input() {
+    let folder = folder_with("a,y", 20, |row| format!("{row},{}", xi(row, 0)));
+    json(program(&folder, &format!("train --data t.csv {QUICK} --no-tune --epochs 1 --out m")), "");
+    let file = folder.path().join("later.csv");
+    fs::write(&file, "a\n\n1\n2\n").unwrap();
+    assert_eq!(expect(program(&folder, "predict m --data later.csv"), 0, "").lines().count(), 4);
+    let mut command = program(&folder, "predict m --data - --out later.csv");
+    command.stdin(fs::File::open(&file).unwrap());
+    expect(command, 2, "already an input");
+}

@@ -7,6 +7,7 @@ use sparse_vd::io::check_writable;
 
 use crate::Outcome;
 use crate::network::misuse;
+use crate::source::STDIN;
 
 /// Prints a line to standard error. Unlike `eprintln!`, it survives a closed pipe.
 macro_rules! note {
@@ -30,7 +31,9 @@ pub fn print(text: &str) -> Outcome {
 /// Fails unless each output can be written, and none is one of the inputs or another output.
 pub fn check_outputs(outputs: &[Option<&Path>], inputs: &[Option<&Path>]) -> Outcome {
     let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    let mut taken: Vec<_> = inputs.iter().flatten().map(|path| real(path)).collect();
+    // The shell may have opened a file as standard input.
+    let source = |&path: &&Path| real(if path == STDIN { Path::new("/dev/stdin") } else { path });
+    let mut taken: Vec<_> = inputs.iter().flatten().map(source).collect();
     for path in outputs.iter().flatten() {
         check_writable(path)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();

@@ -86,7 +86,9 @@ impl Fit {
         )?;
         let _reservation = Reservation::for_run(&self.out)?;
         let model = splits.source.model(ModelFile::read(&self.file)?.take_model()?)?;
-        let Parts { train, test } = splits.load(Some(&(&model).into()))?;
+        let parts = splits.load(Some(&(&model).into()))?;
+        parts.note_overlap(&model);
+        let Parts { train, test } = parts;
         let device = common.device_at_precision(Some(sparse_vd::Precision::F32))?;
         note!("fitting {} examples", train.examples());
         let stopwatch = Stopwatch::start();

@@ -15,7 +15,7 @@ use crate::output::note;
 use crate::values::positive;
 
 /// The name of standard input.
-const STDIN: &str = "-";
+pub const STDIN: &str = "-";
 
 #[derive(Clone, Debug, Default, Args, Serialize, Deserialize)]
 pub struct Source {

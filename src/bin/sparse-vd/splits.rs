@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde::{Deserialize, Serialize};
 use sparse_vd::data::{Format, Table, TableOptions, Task};
-use sparse_vd::nn::Columns;
+use sparse_vd::nn::{Columns, Snapshot};
 use sparse_vd::{Dataset, Split};
 
 use crate::Outcome;
@@ -50,6 +50,19 @@ pub struct Splits {
 pub struct Parts {
     pub train: Dataset,
     pub test: Dataset,
+}
+
+impl Parts {
+    /// Says so if the held-out rows may be among those that a model was trained on.
+    pub fn note_overlap(&self, model: &Snapshot) {
+        let has_other_rows =
+            model.provenance.as_ref().is_some_and(|own| !self.train.is_source_of(own));
+        if has_other_rows && self.train.columns().is_some() {
+            note!(
+                "note: the model was trained on other rows than these training rows; if it has seen the held-out ones, their scores are no test"
+            );
+        }
+    }
 }
 
 impl Splits {

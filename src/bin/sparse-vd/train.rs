@@ -65,8 +65,9 @@ pub fn run(args: &Train, common: &Common) -> Outcome {
     let start = match checkpoint {
         Some(checkpoint) => Start::Resumed(checkpoint.into()),
         None => {
+            earlier.iter().for_each(|model| parts.note_overlap(model));
             let plan = args.plan(&device, earlier, &parts)?;
-            if plan.finish != Finish::Nothing {
+            if plan.finish != Finish::Nothing || !args.no_tune && parts.train.columns().is_some() {
                 note!("note: {plan}");
             }
             finish = plan.finish.clone();
