@@ -1,7 +1,7 @@
 //! The crate's one error type.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -99,12 +99,13 @@ pub enum Error {
     Collapsed { layer: usize, step: u64 },
 }
 
+#[cfg(feature = "models")]
 impl Error {
-    pub(crate) fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {
+    pub(crate) fn io(path: &std::path::Path) -> impl Fn(std::io::Error) -> Self {
         move |source| Self::Io { path: path.into(), source }
     }
 
-    pub(crate) fn file(path: &Path, problem: impl fmt::Display) -> Self {
+    pub(crate) fn file(path: &std::path::Path, problem: impl fmt::Display) -> Self {
         Self::File { path: path.into(), problem: problem.to_string() }
     }
 }

@@ -3,7 +3,6 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::error::require;
 use crate::{Error, Result};
 
 /// Below this many bytes, the system is not asked.
@@ -32,13 +31,14 @@ fn out_of_memory(bytes: usize) -> Error {
 }
 
 /// Fails, before any work, unless a job's peak memory is free.
+#[cfg(feature = "models")]
 pub(crate) fn require_free(job: std::fmt::Arguments<'_>, bytes: usize) -> Result<()> {
     // Reserving finds a limit on the process.
     let reserves = || {
         let mut room = Vec::<u8>::new();
         std::hint::black_box(room.try_reserve_exact(bytes).map(|()| room)).is_ok()
     };
-    require!(
+    crate::error::require!(
         bytes < LARGE || bytes <= limits()[1] && reserves(),
         "{job} needs {:.1} GB of memory, which is more than is free; choose a smaller size",
         bytes as f64 / 1e9
@@ -63,7 +63,8 @@ pub(crate) struct Claim(usize);
 
 impl Claim {
     pub(crate) fn new(bytes: usize) -> Result<Self> {
-        let (before, claim) = (CLAIMED.fetch_add(bytes, Ordering::Relaxed), Self(bytes));
+        let before = CLAIMED.fetch_add(bytes, Ordering::Relaxed);
+        let claim = Self(bytes);
         let after = before.saturating_add(bytes);
         if after / LARGE > before / LARGE && after > limits()[0] {
             return Err(out_of_memory(bytes));

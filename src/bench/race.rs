@@ -93,7 +93,7 @@ impl Judge<'_> {
                     Draw { seed: Purpose::Prediction.key(0, 0), index, row_offset: start as u32 };
                 self.batches.run(model, &mut tape, start..start + BATCH, Some(draw))?;
             }
-            nll += self.batches.scores(0..rows)?.nll / f64::from(draws);
+            nll += self.batches.scoreboard.mean(0..rows)?.nll / f64::from(draws);
         }
         Ok(nll + model.summary()?.kl() / self.examples as f64)
     }

@@ -31,8 +31,8 @@ pub fn gradient_variance(
         samples >= 2 && batch_size > 0,
         "a variance needs at least two samples, of at least one example"
     );
-    let (mut batches, mut order) =
-        (Batches::new(model.ends(), data, None, batch_size)?, vec![0; data.examples()]);
+    let mut batches = Batches::new(model.ends(), data, None, batch_size)?;
+    let mut order = vec![0; data.examples()];
     let mut tape = Tape::new(model, estimator, batch_size.min(data.examples()))?;
     let mut spreads = vec![<[Running; 2]>::default(); model.layers().len()];
     for index in 0..samples {

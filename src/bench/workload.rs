@@ -86,7 +86,8 @@ impl Workload {
 
     /// Queues one step.
     pub fn step(&mut self) -> Result<()> {
-        let (x, draw) = (self.x.view(), self.draw());
+        let x = self.x.view();
+        let draw = self.draw();
         self.model.device().clone().graph(|| {
             self.tape.sample(&mut self.model, x, draw)?;
             self.tape.score(&self.model, self.targets.view(), self.scores.view_mut())?;

@@ -15,7 +15,8 @@ fn random_windows(seed: u64) -> impl Iterator<Item = ([usize; 4], [usize; 2], Wi
             padding: pair(0, 2),
             dilation: pair(1, 2),
         };
-        let ([inputs, outputs], [groups, batch]) = (pair(1, 7), pair(1, 3));
+        let [inputs, outputs] = pair(1, 7);
+        let [groups, batch] = pair(1, 3);
         ([inputs, outputs, groups, batch], pair(1, 13), window)
     })
 }

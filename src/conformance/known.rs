@@ -128,17 +128,18 @@ fn deviation(layer: &mut Layer, x: f64) -> Result<f64> {
 /// The KL and the kept count, and the KL's gradients.
 fn kl(device: &Device, theta: &[f32], log_sigma2: &[f32]) -> Result<[Vec<f64>; 3]> {
     let shape = [1, theta.len()];
-    let (mut d_theta, mut d_log_sigma2) =
-        (device.zeros(DType::F32, shape)?, device.zeros(DType::F32, shape)?);
+    let mut d_theta = device.zeros(DType::F32, shape)?;
+    let mut d_log_sigma2 = device.zeros(DType::F32, shape)?;
     let mut totals = device.zeros(DType::F64, [1, 2])?;
-    let (theta, log_sigma2) = (device.tensor(theta, shape)?, device.tensor(log_sigma2, shape)?);
+    let theta = device.tensor(theta, shape)?;
+    let log_sigma2 = device.tensor(log_sigma2, shape)?;
     let divergence = Divergence {
         posterior: Posterior::free(theta.view(), log_sigma2.view()),
         prior: Prior::LogUniform,
         factor: 1.0,
     };
-    let (mask, mut workspace) =
-        (Some(Threshold::default()), device.zeros(DType::F64, Kl::WORKSPACE)?);
+    let mask = Some(Threshold::default());
+    let mut workspace = device.zeros(DType::F64, Kl::WORKSPACE)?;
     device.kl(Kl {
         divergence,
         mask,
@@ -160,7 +161,8 @@ fn zero_variance_gives_finite_gradients(device: &Device) -> Result<(), Failure> 
         let (y, mut trace) = sample_by(estimator, &mut layer, &[0.0; 2], Some(DRAW))?;
         let x = input(&layer, &[0.0; 2])?;
         let g = device.tensor_as(x.dtype(), &[1.0], [1, 1])?;
-        let (mut gradients, mut dx) = (layer.gradients()?, device.zeros(DType::F32, [1, 2])?);
+        let mut gradients = layer.gradients()?;
+        let mut dx = device.zeros(DType::F32, [1, 2])?;
         layer.backward(
             (x.view(), Activation::Identity),
             g.view(),
@@ -235,10 +237,8 @@ fn the_kl_is_finite_over_the_whole_range(device: &Device) -> Result<(), Failure>
     let grid = |theta| [-100.0, -60.0, 0.0, 80.0].map(|log_sigma2| (theta, log_sigma2));
     let (theta, log_sigma2): (Vec<f32>, Vec<f32>) =
         [0.0, 1e-12, -1.0, 1e6].into_iter().flat_map(grid).unzip();
-    let (got, want) = (
-        kl(device, &theta, &log_sigma2)?.concat(),
-        kl(&Device::reference(), &theta, &log_sigma2)?.concat(),
-    );
+    let got = kl(device, &theta, &log_sigma2)?.concat();
+    let want = kl(&Device::reference(), &theta, &log_sigma2)?.concat();
     expect_close("KL, kept and gradients", &got, &want, want.len(), |want| 1e-5 * want.abs() + 1e-8)
 }
 
@@ -268,7 +268,8 @@ fn the_report_and_the_mask_agree(device: &Device) -> Result<(), Failure> {
     let mut layer = unit(device, &[1.0; 3], &[2.9, 3.05, 3.1], None)?;
     for (threshold, kept) in [(3.0, 1.0), (4.0, 3.0)] {
         layer.set_pruning(Pruning { threshold: Threshold::new(threshold)?, in_training: true });
-        let (y, summary) = (mean(&mut layer, &[1.0; 3])?[0], layer.summary()?);
+        let y = mean(&mut layer, &[1.0; 3])?[0];
+        let summary = layer.summary()?;
         expect_within(
             "mean and sparsity",
             &[y, summary.sparsity()],
@@ -280,8 +281,8 @@ fn the_report_and_the_mask_agree(device: &Device) -> Result<(), Failure> {
 }
 
 fn shards_draw_what_the_whole_batch_would(device: &Device) -> Result<(), Failure> {
-    let (mut layer, x) =
-        (unit(device, &[1.0], &[-1.0], None)?, [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
+    let mut layer = unit(device, &[1.0], &[-1.0], None)?;
+    let x = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0];
     Estimator::ALL.into_iter().try_for_each(|estimator| {
         let mut rows = |x, row_offset| {
             sample_by(estimator, &mut layer, x, Some(Draw { row_offset, ..DRAW })).map(|(y, _)| y)
@@ -311,8 +312,8 @@ fn coast(device: &Device, [theta, first, second]: [f32; 3]) -> Result<Vec<f64>> 
                 second_moment: Some(second.view_mut()),
             }
         });
-    let (step, mask) =
-        (Step { rule: Rule::ADAM, learning_rate: 1e-3, index: 9 }, Some(Threshold::default()));
+    let step = Step { rule: Rule::ADAM, learning_rate: 1e-3, index: 9 };
+    let mask = Some(Threshold::default());
     let operands = Some(Operands { w: w.view_mut(), s: s.view_mut() });
     let update = PosteriorStep { theta, log_sigma2, kl_weight: 1e-5, mask, step, operands };
     device.update_posterior(UpdatePosterior {
@@ -342,9 +343,10 @@ fn a_nan_is_never_hidden(device: &Device) -> Result<(), Failure> {
 }
 
 fn indices_out_of_range_give_nan(device: &Device) -> Result<(), Failure> {
-    let (indices, ones) =
-        (device.tensor(&[0, 1, u32::MAX], [3, 1])?, device.tensor(&[1.0f32; 3], [3, 1])?);
-    let (mut out, one) = (device.zeros(DType::F32, [3, 1])?, ones.view().rows(0..1));
+    let indices = device.tensor(&[0, 1, u32::MAX], [3, 1])?;
+    let ones = device.tensor(&[1.0f32; 3], [3, 1])?;
+    let mut out = device.zeros(DType::F32, [3, 1])?;
+    let one = ones.view().rows(0..1);
     device.gather(Gather {
         source: one,
         indices: indices.view(),
@@ -354,7 +356,9 @@ fn indices_out_of_range_give_nan(device: &Device) -> Result<(), Failure> {
     })?;
     expect_nan("rows", &out.to_vec()?, &[false, true, true])?;
     let mut scores = device.zeros(DType::F32, [3, 2])?;
-    let (outputs, targets, gradient) = (ones.view(), indices.view(), Some((1.0, out.view_mut())));
+    let outputs = ones.view();
+    let targets = indices.view();
+    let gradient = Some((1.0, out.view_mut()));
     device.score(Score {
         loss: Loss::CrossEntropy,
         outputs,

@@ -18,7 +18,8 @@ pub(super) const ALL: &[(&str, Known)] = named![
 
 /// A layer with no bias, whose weights all have one value, and whose spreads all have another.
 fn uniform(device: &Device, spec: Spec, theta: f32, spread: f32) -> Result<Layer> {
-    let (spec, mut values) = (Spec { bias: false, ..spec }, [theta, spread].into_iter());
+    let spec = Spec { bias: false, ..spec };
+    let mut values = [theta, spread].into_iter();
     let parameters: Parameters =
         spec.shapes().map(|[rows, cols]| vec![values.next().unwrap_or(spread); rows * cols]);
     Layer::new(device, spec, &parameters)
@@ -43,16 +44,12 @@ fn a_kernel_need_not_be_square(device: &Device) -> Result<(), Failure> {
 fn groups_and_dilation_keep_apart(device: &Device) -> Result<(), Failure> {
     let window = Window { padding: [2; 2], dilation: [2; 2], ..Window::square(3, 1) };
     let mut layer = uniform(device, convolution([4, 5, 5], 4, window, 2), 1.0, 0.01f32.ln())?;
-    let (means, sample) = (
-        mean(&mut layer, &[1.0; 100])?,
-        sample_by(Estimator::Lrt, &mut layer, &[1.0; 100], Some(DRAW))?.0,
-    );
+    let means = mean(&mut layer, &[1.0; 100])?;
+    let sample = sample_by(Estimator::Lrt, &mut layer, &[1.0; 100], Some(DRAW))?.0;
     // The centre and a corner of the last channel, which is the second of the second group.
     let found = [12, 0].map(|position| {
-        let (at, xi) = (
-            75 + position,
-            formulas::group_normal(DRAW.noise(Purpose::Activation, 0), position, 1, 1),
-        );
+        let at = 75 + position;
+        let xi = formulas::group_normal(DRAW.noise(Purpose::Activation, 0), position, 1, 1);
         [means[at], ((sample[at] - means[at]) / xi).powi(2)]
     });
     expect_within("means and variances", found.as_flattened(), &[18.0, 0.18, 8.0, 0.08], 1e-3)

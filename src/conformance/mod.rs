@@ -166,7 +166,8 @@ pub fn cases() -> Vec<Case> {
                 Some(Estimator::Shared),
                 None,
             ];
-            let (estimator, variant) = (estimators[turn % 5], VARIANTS[turn % 4]);
+            let estimator = estimators[turn % 5];
+            let variant = VARIANTS[turn % 4];
             let depth =
                 [of.weights()[1], of.group()[0] * of.window.taps(), batch * of.positions()][pass];
             let product =

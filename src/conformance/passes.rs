@@ -41,7 +41,8 @@ pub(super) fn normals(rig: &mut Rig, shape: [usize; 2]) -> Result<Slot> {
 
 /// Weights whose `log_alpha` runs from far below the threshold to +∞.
 pub(super) fn weights(rig: &mut Rig, shape: [usize; 2], spread: f64) -> Result<[Slot; 2]> {
-    let (log_sigma2, log_ratio) = (rig.normals(shape, spread), rig.normals(shape, spread));
+    let log_sigma2 = rig.normals(shape, spread);
+    let log_ratio = rig.normals(shape, spread);
     let signs = rig.integers(shape, -8..9).map(|value| value.clamp(-1.0, 1.0));
     let theta = Matrix::from_fn(shape, |i, j| {
         signs[[i, j]] * (log_ratio[[i, j]] + log_sigma2[[i, j]] / 2.0).exp()
@@ -95,7 +96,8 @@ impl Family {
 
 fn prepare(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
     for family in Family::all(rig, shape)? {
-        let (mut w, mut s) = (rig.blank(rig.dtype(), shape)?, rig.blank(rig.noise_dtype(), shape)?);
+        let mut w = rig.blank(rig.dtype(), shape)?;
+        let mut s = rig.blank(rig.noise_dtype(), shape)?;
         let operands = Operands { w: w.view_mut(), s: s.view_mut() };
         rig.device.prepare(Prepare {
             posterior: family.posterior(),
@@ -110,8 +112,10 @@ fn prepare(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
 
 fn prepare_backward(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
     for family in Family::all(rig, shape)? {
-        let (mut dw, mut ds) = (normals(rig, shape)?, normals(rig, shape)?);
-        let (d_theta, d_spread) = (dw.view_mut(), ds.view_mut());
+        let mut dw = normals(rig, shape)?;
+        let mut ds = normals(rig, shape)?;
+        let d_theta = dw.view_mut();
+        let d_spread = ds.view_mut();
         rig.device.prepare_backward(PrepareBackward {
             posterior: family.posterior(),
             mask: family.mask,
@@ -145,8 +149,8 @@ fn kl(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(), Failure> {
             3.5,
         )?;
         let divergence = Divergence { posterior: family.posterior(), prior, factor: 0.75 };
-        let (mut workspace, mut totals) =
-            (rig.blank(DType::F64, Kl::WORKSPACE)?, rig.blank(DType::F64, [1, 2])?);
+        let mut workspace = rig.blank(DType::F64, Kl::WORKSPACE)?;
+        let mut totals = rig.blank(DType::F64, [1, 2])?;
         rig.device.kl(Kl {
             divergence,
             mask: family.mask,
@@ -179,7 +183,8 @@ fn update(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
     for (rule, [weight_decay, ceiling]) in RULES.into_iter().zip([[0.0, f32::INFINITY], [0.3, 0.5]])
     {
         let value = normals(rig, shape)?;
-        let (mut state, gradient) = (State::new(rig, value, rule)?, normals(rig, shape)?);
+        let mut state = State::new(rig, value, rule)?;
+        let gradient = normals(rig, shape)?;
         let step = Step { rule, learning_rate: 0.5, index: 2 };
         rig.device.update(Update {
             parameter: state.parameter(),
@@ -195,8 +200,9 @@ fn update(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
 
 fn update_posterior(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
     for (rule, mask) in RULES.into_iter().cycle().zip(masks()?) {
-        let (mut layer, dw, ds) =
-            (LayerState::new(rig, shape, rule)?, normals(rig, shape)?, normals(rig, shape)?);
+        let mut layer = LayerState::new(rig, shape, rule)?;
+        let dw = normals(rig, shape)?;
+        let ds = normals(rig, shape)?;
         rig.device.update_posterior(UpdatePosterior {
             d_theta: dw.view(),
             d_log_sigma2: ds.view(),
@@ -209,11 +215,10 @@ fn update_posterior(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
 
 fn sample_weights(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
     for with_mean in [true, false] {
-        let (w, s) = (rig.integers(shape, -2..3), rig.integers(shape, 0..9).map(|s| s / 4.0));
-        let (mut out, mut weight_r) = (
-            rig.blank(if with_mean { rig.dtype() } else { rig.noise_dtype() }, shape)?,
-            rig.blank(rig.noise_dtype(), shape)?,
-        );
+        let w = rig.integers(shape, -2..3);
+        let s = rig.integers(shape, 0..9).map(|s| s / 4.0);
+        let mut out = rig.blank(if with_mean { rig.dtype() } else { rig.noise_dtype() }, shape)?;
+        let mut weight_r = rig.blank(rig.noise_dtype(), shape)?;
         rig.device.sample_weights(SampleWeights {
             w: with_mean.then_some(rig.place(rig.dtype(), &w)?.view()),
             s: rig.place(rig.noise_dtype(), &s)?.view(),
@@ -238,8 +243,10 @@ fn fill_noise(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
 
 fn gather(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(), Failure> {
     for dtype in [DType::U8, DType::F32] {
-        let (source, indices) = (rig.integers([11, cols], 0..256), rig.integers([rows, 1], 0..11));
-        let (offset, scale) = (normals(rig, [1, cols])?, normals(rig, [1, cols])?);
+        let source = rig.integers([11, cols], 0..256);
+        let indices = rig.integers([rows, 1], 0..11);
+        let offset = normals(rig, [1, cols])?;
+        let scale = normals(rig, [1, cols])?;
         let mut out = rig.blank(rig.dtype(), shape)?;
         rig.device.gather(Gather {
             source: rig.place(dtype, &source)?.view(),
@@ -255,7 +262,8 @@ fn gather(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(), Failure
 
 fn score(rig: &mut Rig, [rows, cols]: [usize; 2]) -> Result<(), Failure> {
     let shape = [rows, cols.max(1)];
-    let (labels, values) = (rig.integers([rows, 1], 0..shape[1] as i32), rig.normals(shape, 1.0));
+    let labels = rig.integers([rows, 1], 0..shape[1] as i32);
+    let values = rig.normals(shape, 1.0);
     let runs = [
         (Loss::CrossEntropy, rig.normals(shape, 2.0), true),
         // Ties, and logits that would overflow a plain exponential.
@@ -268,15 +276,16 @@ fn score(rig: &mut Rig, [rows, cols]: [usize; 2]) -> Result<(), Failure> {
         (Loss::Bernoulli, rig.integers(shape, -2..3).map(|logit| 1000.0 * logit), false),
     ];
     for (turn, (loss, outputs, with_gradient)) in runs.into_iter().enumerate() {
-        let (log_variance, mut shares, noisy) =
-            (normals(rig, [1, shape[1]])?, rig.blank(DType::F32, shape)?, turn == 5);
+        let log_variance = normals(rig, [1, shape[1]])?;
+        let mut shares = rig.blank(DType::F32, shape)?;
+        let noisy = turn == 5;
         let targets = match loss {
             Loss::CrossEntropy => rig.place(DType::U32, &labels)?,
             Loss::SquaredError => rig.place(DType::F32, &values)?,
             Loss::Bernoulli => rig.place(DType::F32, &values.map(|value| value.clamp(0.0, 1.0)))?,
         };
-        let (mut scores, mut gradient) =
-            (rig.blank(DType::F32, [rows, 2])?, rig.blank(rig.dtype(), shape)?);
+        let mut scores = rig.blank(DType::F32, [rows, 2])?;
+        let mut gradient = rig.blank(rig.dtype(), shape)?;
         rig.device.score(Score {
             loss,
             outputs: rig.place(DType::F32, &outputs)?.view(),

@@ -55,7 +55,8 @@ struct Noisy {
 
 impl Noisy {
     fn sampled(&self) -> Sampled<'_> {
-        let (r, weight_r) = (self.r.view(), self.weight_r.view());
+        let r = self.r.view();
+        let weight_r = self.weight_r.view();
         let flips = Flipout {
             delta: self.delta.view(),
             input_signs: self.input_signs.view(),
@@ -160,15 +161,14 @@ impl Product {
     /// `Shared` shows the mean on its own, and `r` the variance.
     pub(super) fn forward(self, rig: &mut Rig) -> Result<(), Failure> {
         let shapes = self.shapes(self.size);
-        let (x, w) =
-            (self.operand(rig, shapes.x, 1.0)?, self.sparse_operand(rig, shapes.w, self.small())?);
-        let (noisy, bias) = (
-            self.noisy(rig, shapes, self.small().powi(2))?,
-            self.values(rig, [1, shapes.w[0]], 1.0),
-        );
+        let x = self.operand(rig, shapes.x, 1.0)?;
+        let w = self.sparse_operand(rig, shapes.w, self.small())?;
+        let noisy = self.noisy(rig, shapes, self.small().powi(2))?;
+        let bias = self.values(rig, [1, shapes.w[0]], 1.0);
         let bias = rig.place(DType::F32, &bias)?;
         let blank = || rig.blank(self.output_dtype(rig), shapes.y);
-        let (mut y, mut r) = (blank()?, blank()?);
+        let mut y = blank()?;
+        let mut r = blank()?;
         let noise = Noise {
             row_offset: NOISE.row_offset / self.geometry().map_or(1, |of| of.positions() as u32),
             ..NOISE
@@ -182,7 +182,8 @@ impl Product {
             Sampled::Flipout { flips, .. } => Some(Sample::Flipout(flips)),
             Sampled::PerExample(noise) => Some(Sample::PerExample(PerExample { s, noise })),
         };
-        let (bias, activation) = (self.has_options().then(|| bias.view()), self.activation());
+        let bias = self.has_options().then(|| bias.view());
+        let activation = self.activation();
         rig.device.forward(Forward {
             convolution: self.geometry(),
             x: x.view(),
@@ -200,10 +201,11 @@ impl Product {
     }
 
     pub(super) fn backward_input(self, rig: &mut Rig) -> Result<(), Failure> {
-        let ([batch, inputs, outputs], input_activation) = (self.size, self.activation());
+        let [batch, inputs, outputs] = self.size;
+        let input_activation = self.activation();
         let shapes = self.shapes([batch, outputs, inputs]);
-        let (g, w) =
-            (self.sparse_operand(rig, shapes.y, 1.0)?, self.operand(rig, shapes.w, self.small())?);
+        let g = self.sparse_operand(rig, shapes.y, 1.0)?;
+        let w = self.operand(rig, shapes.w, self.small())?;
         let variance =
             self.small().powi(if self.estimator == Some(Estimator::Lrt) { 1 } else { 2 });
         let noisy = self.noisy(rig, shapes, variance)?;
@@ -226,15 +228,17 @@ impl Product {
         let [outputs, inputs, batch] = self.size;
         let shapes = self.shapes([batch, outputs, inputs]);
         let g = self.sparse_operand(rig, shapes.y, self.small())?;
-        let (x, noisy) = (self.operand(rig, shapes.x, 1.0)?, self.noisy(rig, shapes, 1.0)?);
+        let x = self.operand(rig, shapes.x, 1.0)?;
+        let noisy = self.noisy(rig, shapes, 1.0)?;
         let accumulate = self.variant == Variant::Integers;
         let mut output = |shape| {
             let before =
                 rig.integers(shape, -3..4).map(|value| if accumulate { value } else { f64::NAN });
             rig.place(DType::F32, &before)
         };
-        let (mut dw, mut ds, mut db) =
-            (output(shapes.w)?, output(shapes.w)?, output([1, shapes.w[0]])?);
+        let mut dw = output(shapes.w)?;
+        let mut ds = output(shapes.w)?;
+        let mut db = output([1, shapes.w[0]])?;
         let wants_ds = self.has_options() || self.estimator.is_some();
         rig.device.backward_weight(BackwardWeight {
             convolution: self.geometry(),
@@ -266,16 +270,14 @@ impl Product {
             self
         };
         let g = this.sparse_operand(rig, [batch, outputs], self.small())?;
-        let (x, noisy) = (
-            this.operand(rig, [batch, inputs], 1.0)?,
-            this.noisy(rig, this.shapes([batch, outputs, inputs]), 1.0)?,
-        );
+        let x = this.operand(rig, [batch, inputs], 1.0)?;
+        let noisy = this.noisy(rig, this.shapes([batch, outputs, inputs]), 1.0)?;
         let rule =
             if self.variant == Variant::Full { Rule::ADAM } else { Rule::Sgd { momentum: 0.9 } };
-        let (mut layer, bias) =
-            (LayerState::new(rig, [outputs, inputs], rule)?, normals(rig, [1, outputs])?);
-        let (mut bias, variances) =
-            (State::new(rig, bias, rule)?, rig.integers([outputs, inputs], 1..5));
+        let mut layer = LayerState::new(rig, [outputs, inputs], rule)?;
+        let bias = normals(rig, [1, outputs])?;
+        let mut bias = State::new(rig, bias, rule)?;
+        let variances = rig.integers([outputs, inputs], 1..5);
         layer.s = rig.place(rig.noise_dtype(), &variances)?;
         rig.device.backward_update(BackwardUpdate {
             g: g.view(),

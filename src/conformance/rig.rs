@@ -83,7 +83,8 @@ impl Rig {
             let mut rig = Self { device, placement, random, outputs: Vec::new() };
             case(&mut rig).map(|()| rig.outputs)
         };
-        let (precision, outputs) = (device.precision(), run(device.clone())?);
+        let precision = device.precision();
+        let outputs = run(device.clone())?;
         for (got, want) in outputs.iter().zip(run(Device::reference().with_precision(precision)?)?)
         {
             got.check(&want, if precision == Precision::F32 { 1e-5 } else { 5e-5 })?;
@@ -119,8 +120,8 @@ impl Rig {
     }
 
     pub(super) fn place(&self, dtype: DType, values: &Matrix) -> Result<Slot> {
-        let (shape @ [rows, cols], first_col) =
-            (values.shape(), usize::from(self.placement == Placement::Unaligned));
+        let shape @ [rows, cols] = values.shape();
+        let first_col = usize::from(self.placement == Placement::Unaligned);
         let outer = if self.placement == Placement::Whole { shape } else { [rows + 1, cols + 17] };
         let mut slot = Slot { tensor: self.device.zeros(dtype, outer)?, shape, first_col };
         let all =
@@ -140,7 +141,8 @@ impl Rig {
         slot: &Slot,
         tolerance: Tolerance,
     ) -> Result<(), Failure> {
-        let (all, width) = (slot.tensor.to_vec::<f64>()?, slot.tensor.shape()[1]);
+        let all = slot.tensor.to_vec::<f64>()?;
+        let width = slot.tensor.shape()[1];
         let stray = |(at, value): &(usize, &f64)| {
             !value.is_nan() && slot.inside(at / width, at % width).is_none()
         };
@@ -164,7 +166,8 @@ fn root_mean_square(values: impl ExactSizeIterator<Item = f64>) -> f64 {
 
 impl Output {
     fn check(&self, reference: &Self, norm_wise: f64) -> Result<(), Failure> {
-        let (got, want) = (self.values.values(), reference.values.values());
+        let got = self.values.values();
+        let want = reference.values.values();
         // Two values that differ by nothing much can still round to neighbours in 16 bits.
         let (storage, smallest) = match self.dtype {
             DType::Bf16 => (f64::from(half::bf16::EPSILON), 0.0),
@@ -176,10 +179,8 @@ impl Output {
             Tolerance::Each { relative, floor } => (relative.max(storage), floor.max(smallest)),
             Tolerance::Product => {
                 // The floor keeps a lone output that happens to cancel from setting the scale.
-                let (bound, scale) = (
-                    norm_wise.max(storage / 4.0),
-                    root_mean_square(want.iter().copied()).max(0.25),
-                );
+                let bound = norm_wise.max(storage / 4.0);
+                let scale = root_mean_square(want.iter().copied()).max(0.25);
                 let error =
                     root_mean_square(got.iter().zip(want).map(|(got, want)| got - want)) / scale;
                 if error > bound {

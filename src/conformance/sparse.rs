@@ -66,8 +66,10 @@ pub(super) fn chains() -> Vec<Chain> {
 impl Chain {
     /// The offsets, columns, values and bias.
     fn operands(&self, rig: &mut Rig, of: Convolution) -> Result<[Slot; 4]> {
-        let ([outputs, depth], beyond) = (of.weights(), if self.corrupt { 3 } else { 0 });
-        let (counts, mut total) = (rig.integers([1, outputs], 0..2 * self.per_row + 1), 0.0);
+        let [outputs, depth] = of.weights();
+        let beyond = if self.corrupt { 3 } else { 0 };
+        let counts = rig.integers([1, outputs], 0..2 * self.per_row + 1);
+        let mut total = 0.0;
         let offsets = Matrix::from_fn([1, outputs + 1], |_, n| {
             total += if n == 0 { 0.0 } else { counts[[0, n - 1]] };
             if self.corrupt && n % 4 == 2 { f64::from(u32::MAX) } else { total }
@@ -109,10 +111,8 @@ impl Chain {
         }
         let widths: Vec<usize> =
             layers.iter().map(|layer| layer.convolution.input.iter().product()).collect();
-        let (picked, outputs) = (
-            widths.first().map_or(20, |&first| first),
-            layers.last().map_or(20, |last| last.output().iter().product()),
-        );
+        let picked = widths.first().map_or(20, |&first| first);
+        let outputs = layers.last().map_or(20, |last| last.output().iter().product());
         let width = self.picks_from.unwrap_or(picked);
         // Mostly rising, with gaps and repeats, and at last past the end.
         let steps = rig.integers([1, picked], 0..3);
@@ -122,8 +122,8 @@ impl Chain {
                 (2 * j * width / (2 * picked - 1)) as f64 + steps[[0, j]]
             }),
         )?;
-        let (x, mut y) =
-            (normals(rig, [self.batch, width])?, rig.blank(DType::F32, [self.batch, outputs])?);
+        let x = normals(rig, [self.batch, width])?;
+        let mut y = rig.blank(DType::F32, [self.batch, outputs])?;
         let mut scratch = rig.device.zeros(
             DType::F32,
             [self.batch, (2 * widths.iter().max().unwrap_or(&0)).next_multiple_of(16)],

@@ -21,8 +21,8 @@ impl State {
     }
 
     pub(super) fn parameter(&mut self) -> Parameter<'_> {
-        let (first_moment, second_moment) =
-            (self.first.view_mut(), self.second.as_mut().map(Slot::view_mut));
+        let first_moment = self.first.view_mut();
+        let second_moment = self.second.as_mut().map(Slot::view_mut);
         Parameter { value: self.value.view_mut(), first_moment, second_moment }
     }
 
@@ -49,8 +49,8 @@ pub(super) struct LayerState {
 impl LayerState {
     pub(super) fn new(rig: &mut Rig, shape: [usize; 2], rule: Rule) -> Result<Self> {
         let [theta, log_sigma2] = weights(rig, shape, 1.0)?;
-        let (theta, log_sigma2) =
-            (State::new(rig, theta, rule)?, State::new(rig, log_sigma2, rule)?);
+        let theta = State::new(rig, theta, rule)?;
+        let log_sigma2 = State::new(rig, log_sigma2, rule)?;
         Ok(Self {
             theta,
             log_sigma2,

@@ -22,20 +22,22 @@ fn some_divisor(cols: usize) -> usize {
 }
 
 fn dropout(rig: &mut Rig, shape @ [_, cols]: [usize; 2]) -> Result<(), Failure> {
-    let (each, shared) = (normals(rig, [1, cols])?, normals(rig, [1, some_divisor(cols)])?);
+    let each = normals(rig, [1, cols])?;
+    let shared = normals(rig, [1, some_divisor(cols)])?;
     let [each, shared] = [&each, &shared].map(|all| Mask::Learned { log_alpha: all.view() });
     let masks = [Mask::Binary { rate: 0.3 }, each, Mask::Gaussian { rate: 0.6 }, shared];
     let activations = [Activation::Relu, Activation::Tanh, Activation::Identity, Activation::Relu];
     for (mask, input_activation) in
         masks.into_iter().zip(activations).take(if shape[0] * cols > 100_000 { 1 } else { 4 })
     {
-        let (x, g) = (integers(rig, shape)?, integers(rig, shape)?);
-        let (mut y, mut dx, mut shares) = (
-            rig.blank(rig.dtype(), shape)?,
-            rig.blank(DType::F32, shape)?,
-            rig.blank(DType::F32, shape)?,
-        );
-        let (x, g, learned) = (x.view(), g.view(), matches!(mask, Mask::Learned { .. }));
+        let x = integers(rig, shape)?;
+        let g = integers(rig, shape)?;
+        let mut y = rig.blank(rig.dtype(), shape)?;
+        let mut dx = rig.blank(DType::F32, shape)?;
+        let mut shares = rig.blank(DType::F32, shape)?;
+        let x = x.view();
+        let g = g.view();
+        let learned = matches!(mask, Mask::Learned { .. });
         rig.device.dropout(Dropout { mask, noise: NOISE, x, y: y.view_mut() })?;
         let wanted = learned.then(|| shares.view_mut());
         rig.device.dropout_backward(DropoutBackward {
@@ -59,7 +61,8 @@ fn dropout(rig: &mut Rig, shape @ [_, cols]: [usize; 2]) -> Result<(), Failure> 
 
 fn sample_outputs(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(), Failure> {
     let moments = [rows / some_divisor(rows), cols];
-    let (mean, variance) = (normals(rig, moments)?, rig.integers(moments, 0..4));
+    let mean = normals(rig, moments)?;
+    let variance = rig.integers(moments, 0..4);
     let variance = rig.place(DType::F32, &variance)?;
     for (activation, variance) in
         [(Activation::Relu, Some(variance.view())), (Activation::Tanh, None)]
@@ -81,8 +84,10 @@ fn sample_outputs(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(),
 pub(super) fn max_pool(rig: &mut Rig, pooling: Pooling) -> Result<(), Failure> {
     let [inputs, outputs] =
         [pooling.input, pooling.output()].map(|image| [3, image.iter().product()]);
-    let (x, g) = (integers(rig, inputs)?, integers(rig, outputs)?);
-    let (mut y, mut dx) = (rig.blank(rig.dtype(), outputs)?, rig.blank(rig.dtype(), inputs)?);
+    let x = integers(rig, inputs)?;
+    let g = integers(rig, outputs)?;
+    let mut y = rig.blank(rig.dtype(), outputs)?;
+    let mut dx = rig.blank(rig.dtype(), inputs)?;
     rig.device.max_pool(MaxPool { pooling, x: x.view(), y: y.view_mut() })?;
     rig.device.max_pool_backward(MaxPoolBackward {
         pooling,
@@ -96,7 +101,8 @@ pub(super) fn max_pool(rig: &mut Rig, pooling: Pooling) -> Result<(), Failure> {
 
 fn sum(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(), Failure> {
     let [values, factors] = [(); 2].map(|()| rig.integers(shape, -3..4));
-    let (values, factors) = (rig.place(DType::F32, &values)?, rig.place(DType::F32, &factors)?);
+    let values = rig.place(DType::F32, &values)?;
+    let factors = rig.place(DType::F32, &factors)?;
     let targets = [[1, cols], [rows, 1], [1, 1], [1, some_divisor(cols)], shape];
     for (turn, target) in
         targets.into_iter().enumerate().take(if rows * cols > 20_000 { 3 } else { 5 })
@@ -113,7 +119,8 @@ fn sum(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(), Failure> {
 }
 
 fn convert(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
-    let (from, mut to) = (normals(rig, shape)?, rig.blank(rig.dtype(), shape)?);
+    let from = normals(rig, shape)?;
+    let mut to = rig.blank(rig.dtype(), shape)?;
     rig.device.convert(Convert { from: from.view(), to: to.view_mut() })?;
     rig.collect("to", &to, Tolerance::Exact)
 }

@@ -1,10 +1,8 @@
 //! Each op as a kernel and its parameters.
 
-use super::cost::Epilogue;
 use super::driver::failed;
-use super::families::{kl_kernels, operand_kernels};
+use super::entries::{self, kl_kernels, operand_kernels};
 use super::memory::DeviceBuffer;
-use super::modules::Module;
 use super::params::{
     Axis, BackwardWeightParams, DropoutParams, GatherParams, KlParams, Matrix, NoiseParams,
     PoolParams, PosteriorParams, SampleOutputsParams, SampleWeightsParams, ScoreParams, SumParams,
@@ -87,15 +85,15 @@ impl Backend for Cuda {
             op.mask,
             [op.operands.w.into(), op.operands.s.into()],
         );
-        let name = operand_kernels(op.posterior.variance).prepare;
-        self.strided(Module::Weights, name, octets(params.theta), params)
+        let entry = operand_kernels(op.posterior.variance).prepare;
+        self.strided(entry, octets(params.theta), params)
     }
 
     fn prepare_backward(&self, op: PrepareBackward<'_>, _: Precision) -> Result<()> {
         let gradients = [op.d_theta.into(), op.d_spread.into()];
         let params = PosteriorParams::new(op.posterior, op.mask, gradients);
-        let name = operand_kernels(op.posterior.variance).prepare_backward;
-        self.strided(Module::Weights, name, octets(params.theta), params)
+        let entry = operand_kernels(op.posterior.variance).prepare_backward;
+        self.strided(entry, octets(params.theta), params)
     }
 
     fn forward(&self, op: Forward<'_>, precision: Precision) -> Result<()> {
@@ -117,9 +115,11 @@ impl Backend for Cuda {
             return self.correlate(convolution, op, precision);
         }
         let [g, x, s] = [op.g, op.x, op.s].map(Matrix::from);
-        let (dw, ds, db) = (op.dw.into(), op.ds.into(), op.db.into());
+        let dw = op.dw.into();
+        let ds = op.ds.into();
+        let db = op.db.into();
         self.launch_backward_weight(
-            Epilogue::WeightGradient,
+            entries::BACKWARD_WEIGHT,
             BackwardWeightParams {
                 g,
                 x,
@@ -140,7 +140,7 @@ impl Backend for Cuda {
         let update = self.posterior_step(op.update);
         let bias = op.bias.map(Into::into).unwrap_or_default();
         self.launch_backward_weight(
-            Epilogue::Update,
+            entries::BACKWARD_UPDATE,
             BackwardWeightParams { g, x, s, update, bias, ..Default::default() },
             op.sampled,
             precision,
@@ -153,9 +153,9 @@ impl Backend for Cuda {
         let block = plan::BLOCK_THREADS as usize;
         let parts = op.workspace.rows(0..octets(posterior.theta).div_ceil(block));
         let params = KlParams { posterior, parts: parts.into(), totals: op.totals.into() };
-        let name = kl_kernels(&op.divergence).parts;
-        self.strided(Module::Weights, name, params.parts.rows as usize * block, params)?;
-        self.strided(Module::Weights, "kl_totals", block, params)
+        let entry = kl_kernels(&op.divergence).parts;
+        self.strided(entry, params.parts.rows as usize * block, params)?;
+        self.strided(entries::KL_TOTALS, block, params)
     }
 
     fn kl_backward(&self, op: KlBackward<'_>, _: Precision) -> Result<()> {
@@ -166,12 +166,7 @@ impl Backend for Cuda {
         );
         params.accumulate = op.accumulate.into();
         params.live_factor = self.live.map_or(0, |live| live.kl_weight.get());
-        self.strided(
-            Module::Weights,
-            kl_kernels(&op.divergence).backward,
-            octets(params.theta),
-            params,
-        )
+        self.strided(kl_kernels(&op.divergence).backward, octets(params.theta), params)
     }
 
     fn update(&self, op: Update<'_>, _: Precision) -> Result<()> {
@@ -182,7 +177,7 @@ impl Backend for Cuda {
             weight_decay: op.weight_decay,
             ceiling: op.ceiling,
         };
-        self.strided(Module::Weights, "update", quads(params.parameter.value), params)
+        self.strided(entries::UPDATE, quads(params.parameter.value), params)
     }
 
     fn update_posterior(&self, op: UpdatePosterior<'_>, _: Precision) -> Result<()> {
@@ -191,18 +186,21 @@ impl Backend for Cuda {
             d_log_sigma2: op.d_log_sigma2.into(),
             update: self.posterior_step(op.update),
         };
-        self.strided(Module::Weights, "update_posterior", octets(params.d_theta), params)
+        self.strided(entries::UPDATE_POSTERIOR, octets(params.d_theta), params)
     }
 
     fn sample_weights(&self, op: SampleWeights<'_>, _: Precision) -> Result<()> {
-        let (w, s, noise) = (op.w.into(), op.s.into(), self.noise(op.noise));
+        let w = op.w.into();
+        let s = op.s.into();
+        let noise = self.noise(op.noise);
         let params =
             SampleWeightsParams { w, s, out: op.out.into(), weight_r: op.weight_r.into(), noise };
-        self.strided(Module::Batch, "sample_weights", spaced_octets(s), params)
+        self.strided(entries::SAMPLE_WEIGHTS, spaced_octets(s), params)
     }
 
     fn sample_outputs(&self, op: SampleOutputs<'_>, _: Precision) -> Result<()> {
-        let (noise, activation) = (self.noise(op.noise), op.activation as u32);
+        let noise = self.noise(op.noise);
+        let activation = op.activation as u32;
         let params = SampleOutputsParams {
             mean: op.mean.into(),
             variance: op.variance.into(),
@@ -211,17 +209,19 @@ impl Backend for Cuda {
             activation,
             padding: 0,
         };
-        self.strided(Module::Batch, "sample_outputs", spaced_octets(params.y), params)
+        self.strided(entries::SAMPLE_OUTPUTS, spaced_octets(params.y), params)
     }
 
     fn fill_noise(&self, op: FillNoise<'_>, _: Precision) -> Result<()> {
-        let (noise, distribution) = (self.noise(op.noise), op.distribution as u32);
+        let noise = self.noise(op.noise);
+        let distribution = op.distribution as u32;
         let params = NoiseParams { out: op.out.into(), noise, distribution, padding: 0 };
-        self.strided(Module::Batch, "fill_noise", spaced_octets(params.out), params)
+        self.strided(entries::FILL_NOISE, spaced_octets(params.out), params)
     }
 
     fn dropout(&self, op: Dropout<'_>, precision: Precision) -> Result<()> {
-        let (Dropout { mask, noise, x, y }, input_activation) = (op, Activation::Identity);
+        let Dropout { mask, noise, x, y } = op;
+        let input_activation = Activation::Identity;
         self.dropout_backward(
             DropoutBackward { mask, noise, x, input_activation, g: x, dx: y, shares: None },
             precision,
@@ -245,29 +245,29 @@ impl Backend for Cuda {
             Mask::Gaussian { rate } => params.scale = Mask::deviation(rate),
             Mask::Learned { log_alpha } => params.log_alpha = log_alpha.into(),
         }
-        self.strided(Module::Units, "dropout", spaced_octets(params.out), params)
+        self.strided(entries::DROPOUT, spaced_octets(params.out), params)
     }
 
     fn max_pool(&self, op: MaxPool<'_>, _: Precision) -> Result<()> {
         let params = pool_params(op.pooling, [op.x.into(), Matrix::default(), op.y.into()]);
-        self.strided(Module::Units, "max_pool", elements(params.out), params)
+        self.strided(entries::MAX_POOL, elements(params.out), params)
     }
 
     fn max_pool_backward(&self, op: MaxPoolBackward<'_>, _: Precision) -> Result<()> {
         let params = pool_params(op.pooling, [op.x.into(), op.g.into(), op.dx.into()]);
-        self.strided(Module::Units, "max_pool_backward", elements(params.out), params)
+        self.strided(entries::MAX_POOL_BACKWARD, elements(params.out), params)
     }
 
     fn sum(&self, op: Sum<'_>, _: Precision) -> Result<()> {
         let params =
             SumParams { values: op.values.into(), factors: op.factors.into(), out: op.out.into() };
-        self.strided(Module::Units, "sum", elements(params.out).saturating_mul(32), params)
+        self.strided(entries::SUM, elements(params.out).saturating_mul(32), params)
     }
 
     fn convert(&self, op: Convert<'_>, _: Precision) -> Result<()> {
         let params =
             SumParams { values: op.from.into(), factors: Matrix::default(), out: op.to.into() };
-        self.strided(Module::Units, "convert", elements(params.out), params)
+        self.strided(entries::CONVERT, elements(params.out), params)
     }
 
     fn sparse_forward(&self, op: SparseForward<'_>, _: Precision) -> Result<()> {
@@ -278,7 +278,7 @@ impl Backend for Cuda {
         let [source, indices, offset, scale] =
             [op.source, op.indices, op.offset, op.scale].map(Matrix::from);
         let params = GatherParams { source, indices, offset, scale, out: op.out.into() };
-        self.strided(Module::Batch, "gather", elements(params.out), params)
+        self.strided(entries::GATHER, elements(params.out), params)
     }
 
     fn score(&self, op: Score<'_>, _: Precision) -> Result<()> {
@@ -299,11 +299,11 @@ impl Backend for Cuda {
             factor: factor.unwrap_or_default(),
             block_per_row: block_per_row.into(),
         };
-        let name = match op.loss {
-            Loss::CrossEntropy => "cross_entropy",
-            Loss::SquaredError => "squared_error",
-            Loss::Bernoulli => "bernoulli",
+        let entry = match op.loss {
+            Loss::CrossEntropy => entries::CROSS_ENTROPY,
+            Loss::SquaredError => entries::SQUARED_ERROR,
+            Loss::Bernoulli => entries::BERNOULLI,
         };
-        self.strided(Module::Batch, name, rows * team, params)
+        self.strided(entry, rows * team, params)
     }
 }

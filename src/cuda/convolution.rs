@@ -1,7 +1,7 @@
 //! Launching a convolution's products: how each operand becomes a matrix of images.
 
 use super::Cuda;
-use super::cost::Epilogue;
+use super::entries::{self, ProductEntries};
 use super::params::{
     Axis, ConvolutionForwardParams, ConvolutionInputParams, ConvolutionWeightParams, Matrix,
     Patches, Planes,
@@ -16,8 +16,10 @@ struct Geometry(Convolution);
 impl Geometry {
     /// `images` has one of `shape` in each row, or else one value for each channel.
     fn planes(self, images: View<'_>, [channels, height, width]: [usize; 3]) -> Planes {
-        let (matrix, pixels) = (Matrix::from(images), height * width);
-        let (channel_pitch, cols) = (images.shape()[1] / channels, channels / self.0.groups);
+        let matrix = Matrix::from(images);
+        let pixels = height * width;
+        let channel_pitch = images.shape()[1] / channels;
+        let cols = channels / self.0.groups;
         Planes {
             data: matrix.data,
             pitch: matrix.pitch,
@@ -41,11 +43,10 @@ impl Geometry {
 
     /// What the window covers of `planes` from each pixel of another image, `grid`.
     fn patches(self, planes: Planes, grid: [usize; 3], [y, x]: [Axis; 2]) -> Patches {
-        let (window, positions) = (self.0.window, grid[1] * grid[2]);
-        let (rows, cols) = (
-            planes.rows / planes.positions.value * positions as u32,
-            planes.cols * window.taps() as u32,
-        );
+        let window = self.0.window;
+        let positions = grid[1] * grid[2];
+        let rows = planes.rows / planes.positions.value * positions as u32;
+        let cols = planes.cols * window.taps() as u32;
         Patches {
             planes: Planes { rows, cols, positions: positions.into(), ..planes },
             width: grid[2].into(),
@@ -63,8 +64,8 @@ impl Geometry {
 
     /// The outputs that each input pixel has a part in.
     fn output_patches(self, images: View<'_>) -> Patches {
-        let ([y, x], [_, down, across]) =
-            (Axis::both(self.0.window, self.0.input), self.0.output());
+        let [y, x] = Axis::both(self.0.window, self.0.input);
+        let [_, down, across] = self.0.output();
         self.patches(self.outputs(images), self.0.input, [y.reversed(down), x.reversed(across)])
     }
 
@@ -75,7 +76,8 @@ impl Geometry {
 
     /// The same with a row for each output channel and tap, and a column for each input channel.
     fn weights_by_tap(self, all: View<'_>) -> Planes {
-        let (own, [height, width]) = (all.rows(0..self.0.group()[0]), self.0.window.kernel_size);
+        let own = all.rows(0..self.0.group()[0]);
+        let [height, width] = self.0.window.kernel_size;
         let planes = Self(Convolution { groups: 1, ..self.0 })
             .planes(own, [self.0.group()[1], height, width]);
         Planes { group_pitch: own.shape()[0] as u64 * planes.pitch, ..planes }
@@ -85,8 +87,8 @@ impl Geometry {
         all.map(|all| all.block(0..1, 0..self.0.group()[0])).into()
     }
 
-    fn product(self, epilogue: Epilogue, second: Second, size: [u32; 3]) -> Product {
-        Product { epilogue, second, size, sides: Sides::Images(self.0.groups) }
+    fn product<P>(self, entries: ProductEntries<P>, second: Second, size: [u32; 3]) -> Product<P> {
+        Product { entries, second, size, sides: Sides::Images(self.0.groups) }
     }
 }
 
@@ -123,7 +125,7 @@ impl Cuda {
             _ => {}
         }
         let size = [p.y.rows, p.y.cols, p.w.cols];
-        self.product(of.product(Epilogue::Output, second, size), precision, p)
+        self.product(of.product(entries::CONVOLVE, second, size), precision, p)
     }
 
     pub(super) fn convolve_back(
@@ -154,7 +156,7 @@ impl Cuda {
             _ => {}
         }
         let size = [p.dx.rows, p.dx.cols, p.w.rows];
-        self.product(of.product(Epilogue::InputGradient, second, size), precision, p)
+        self.product(of.product(entries::CONVOLVE_BACK, second, size), precision, p)
     }
 
     pub(super) fn correlate(
@@ -187,6 +189,6 @@ impl Cuda {
             _ => {}
         }
         let size = [p.dw.rows, p.dw.cols, p.g.rows];
-        self.product(of.product(Epilogue::WeightGradient, second, size), precision, p)
+        self.product(of.product(entries::CORRELATE, second, size), precision, p)
     }
 }

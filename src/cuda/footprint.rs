@@ -79,7 +79,8 @@ pub(super) fn order(footprints: &[&Footprint]) -> Vec<Waits> {
     // The same bits, for all that each kernel follows, directly or not.
     let mut follows: Vec<u32> = Vec::with_capacity(footprints.len());
     for (place, footprint) in footprints.iter().enumerate() {
-        let (mut direct, mut followed) = (0, 0);
+        let mut direct = 0;
+        let mut followed = 0;
         for (back, earlier) in (0..place).rev().take(FENCE_EVERY).enumerate() {
             if followed >> back & 1 == 0
                 && (is_fence(place)

@@ -24,7 +24,8 @@ unsafe impl Send for Graph {}
 impl Graph {
     /// The context must be current.
     pub(super) fn new(calls: &[Call], order: &[Waits]) -> Result<Self, DriverError> {
-        let (graph, executable) = (null_mut(), null_mut());
+        let graph = null_mut();
+        let executable = null_mut();
         let mut this = Self { graph, executable, nodes: Vec::new(), order: order.into() };
         // SAFETY: the pointer is valid for one write.
         unsafe { sys::cuGraphCreate(&mut this.graph, 0) }.result()?;

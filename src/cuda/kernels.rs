@@ -60,7 +60,8 @@ impl CudaKernels {
     /// The context must be one of that GPU, and outlive this value, its clones and their devices.
     pub unsafe fn in_context(ordinal: usize, context: usize, options: CudaOptions) -> Result<Self> {
         check_gpu(ordinal)?;
-        let (device, handle) = (result::device::get(ordinal as i32), context as CUcontext);
+        let device = result::device::get(ordinal as i32);
+        let handle = context as CUcontext;
         // SAFETY: the caller's promise. cudarc would destroy the context with its last handle, so one is leaked.
         let context = device
             .and_then(|device| unsafe { CudaContext::from_raw_context(ordinal, device, handle) });
@@ -71,8 +72,8 @@ impl CudaKernels {
 
     fn new(context: Arc<CudaContext>, options: CudaOptions) -> Result<Self> {
         let query = failed("describe the GPU");
-        let (name, (major, minor)) =
-            (context.name().map_err(&query)?, context.compute_capability().map_err(&query)?);
+        let name = context.name().map_err(&query)?;
+        let (major, minor) = context.compute_capability().map_err(&query)?;
         let capability = Version(major as u32, minor as u32);
         if capability < Version(8, 0) {
             return Err(Error::GpuTooOld { name, capability });

@@ -5,7 +5,7 @@ mod call;
 mod convolution;
 mod cost;
 mod driver;
-mod families;
+mod entries;
 mod footprint;
 mod graph;
 mod kernels;
@@ -39,8 +39,9 @@ use crate::tensor::Buffer;
 use crate::{Noise, Result};
 use call::{Arguments, Call, Params};
 use driver::failed;
+use entries::Entry;
 use memory::DeviceBuffer;
-use modules::{Kernel, Module};
+use modules::Kernel;
 use plan::Launch;
 use queue::Queue;
 
@@ -132,18 +133,10 @@ impl Cuda {
         self.kernels.modules.prepare(kernel)
     }
 
-    fn strided(
-        &self,
-        module: Module,
-        name: &'static str,
-        threads: usize,
-        params: impl Params,
-    ) -> Result<()> {
-        self.launch(
-            Kernel { module, name, mainloop: None },
-            plan::strided(threads),
-            Arguments::new(params),
-        )
+    /// Queues a kernel whose threads stride over their work.
+    fn strided<P: Params>(&self, entry: Entry<P>, threads: usize, params: P) -> Result<()> {
+        let kernel = Kernel { module: entry.module, name: entry.name, mainloop: None };
+        self.launch(kernel, plan::strided(threads), Arguments::new(params))
     }
 }
 

@@ -35,7 +35,7 @@ impl Module {
     pub(super) const COMMON: [Self; 5] =
         [Self::PerExample, Self::Weights, Self::Units, Self::Sparse, Self::Batch];
 
-    fn kernels(self) -> impl Iterator<Item = &'static Embedded> {
+    pub(super) fn kernels(self) -> impl Iterator<Item = &'static Embedded> {
         let name = match self {
             Self::Portable(precision) => format!("portable_{precision}"),
             Self::Convolution(precision) => format!("convolution_{precision}"),

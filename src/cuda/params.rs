@@ -239,7 +239,8 @@ impl PosteriorParams {
         mask: Option<ops::Threshold>,
         [first, second]: [Matrix; 2],
     ) -> Self {
-        let (theta, spread) = (posterior.theta.into(), posterior.spread.into());
+        let theta = posterior.theta.into();
+        let spread = posterior.spread.into();
         Self {
             theta,
             spread,
@@ -277,7 +278,8 @@ mod tests {
     #[test]
     fn divisors_are_exact_below_2_to_the_31() {
         for value in (1..300).chain([1 << 14, 641 * 6700, (1 << 30) - 1, 1 << 30]) {
-            let (divisor, last) = (super::Divisor::from(value), (1 << 31) / value * value);
+            let divisor = super::Divisor::from(value);
+            let last = (1 << 31) / value * value;
             for n in [0, value - 1, value, last - 1, last.min((1 << 31) - 1), (1 << 31) - 1] {
                 assert_eq!(
                     (n * divisor.multiplier as usize) >> divisor.shift,

@@ -2,6 +2,7 @@
 
 use super::call::{Arguments, Params};
 use super::cost::{Epilogue, Recipe};
+use super::entries::{self, Entry, ProductEntries};
 use super::mainloop::Mainloop;
 use super::modules::{Kernel, Module};
 use super::params::{
@@ -39,8 +40,8 @@ impl Second {
     }
 }
 
-pub(super) struct Product {
-    pub epilogue: Epilogue,
+pub(super) struct Product<P> {
+    pub entries: ProductEntries<P>,
     pub second: Second,
     /// The output's rows and columns, and the depth.
     pub size: [u32; 3],
@@ -61,22 +62,12 @@ pub(super) struct Matrices {
     outputs: [Matrix; 2],
 }
 
-impl Product {
+impl<P> Product<P> {
     fn name(&self) -> &'static str {
-        macro_rules! by_second {
-            ($op:literal) => {
-                match self.second {
-                    Second::Nothing => concat!($op, "_plain"),
-                    Second::Lrt => $op,
-                    Second::Flipout => concat!($op, "_flipout"),
-                }
-            };
-        }
-        match self.epilogue {
-            Epilogue::Output => by_second!("forward"),
-            Epilogue::InputGradient => by_second!("backward_input"),
-            Epilogue::WeightGradient => by_second!("backward_weight"),
-            Epilogue::Update => by_second!("backward_update"),
+        match self.second {
+            Second::Nothing => self.entries.plain,
+            Second::Lrt => self.entries.lrt,
+            Second::Flipout => self.entries.flipout,
         }
     }
 
@@ -84,24 +75,24 @@ impl Product {
         let (products, operands) = match self.second {
             Second::Nothing => (1, 2),
             // The square of the input needs no matrix of its own.
-            Second::Lrt if self.epilogue != Epilogue::InputGradient => (2, 3),
+            Second::Lrt if self.entries.epilogue != Epilogue::InputGradient => (2, 3),
             Second::Lrt | Second::Flipout => (2, 4),
         };
         let (mappable, groups) = match &self.sides {
             Sides::Matrices(all) => ([all.left, all.right].iter().all(tensor_map::can_read), None),
             Sides::Images(groups) => (false, Some(*groups)),
         };
-        let recipe = Recipe { epilogue: self.epilogue, precision, products, operands };
+        let recipe = Recipe { epilogue: self.entries.epilogue, precision, products, operands };
         Problem { size: self.size.map(|side| side as usize), recipe, mappable, groups }
     }
 }
 
 impl Cuda {
-    pub(super) fn product(
+    pub(super) fn product<P: Params>(
         &self,
-        product: Product,
+        product: Product<P>,
         precision: Precision,
-        params: impl Params,
+        params: P,
     ) -> Result<()> {
         let (plan, launch) = self.kernels.planner.product(product.problem(precision))?;
         let mut arguments = Arguments::new(params);
@@ -148,15 +139,15 @@ impl Cuda {
     }
 
     /// Gives a warp to each `group` of a row's items.
-    fn per_example(
+    fn per_example<P: Params>(
         &self,
-        name: &'static str,
+        entry: Entry<P>,
         [rows, items]: [u32; 2],
         group: u32,
-        params: impl Params,
+        params: P,
     ) -> Result<()> {
         let warps = rows as usize * items.div_ceil(group).max(1) as usize;
-        self.strided(Module::PerExample, name, warps.saturating_mul(32), params)
+        self.strided(entry, warps.saturating_mul(32), params)
     }
 
     pub(super) fn launch_forward(&self, op: Forward<'_>, precision: Precision) -> Result<()> {
@@ -177,7 +168,7 @@ impl Cuda {
             Some(Sample::Flipout(flips)) => [p.s, p.input_signs, p.r] = flips.into(),
             Some(Sample::PerExample(each)) => {
                 (p.s, p.noise) = (each.s.into(), self.noise(each.noise));
-                return self.per_example("forward", [p.y.cols, p.y.rows], 8, p);
+                return self.per_example(entries::PER_EXAMPLE_FORWARD, [p.y.cols, p.y.rows], 8, p);
             }
         }
         let saved = if second == Second::Lrt { p.r } else { Matrix::default() };
@@ -187,7 +178,7 @@ impl Cuda {
             outputs: [p.y, saved],
         });
         let size = [p.y.rows, p.y.cols, p.x.cols];
-        self.product(Product { epilogue: Epilogue::Output, second, size, sides }, precision, p)
+        self.product(Product { entries: entries::FORWARD, second, size, sides }, precision, p)
     }
 
     pub(super) fn launch_backward_input(
@@ -210,7 +201,12 @@ impl Cuda {
             Sampled::Mean | Sampled::Shared { .. } => {}
             Sampled::PerExample(noise) => {
                 (p.s, p.noise) = (op.s.into(), self.noise(noise));
-                return self.per_example("backward_input", [p.dx.rows, p.dx.cols], 32, p);
+                return self.per_example(
+                    entries::PER_EXAMPLE_BACKWARD_INPUT,
+                    [p.dx.rows, p.dx.cols],
+                    32,
+                    p,
+                );
             }
         }
         let sides = Sides::Matrices(Matrices {
@@ -219,14 +215,14 @@ impl Cuda {
             outputs: [p.dx, Matrix::default()],
         });
         let size = [p.dx.rows, p.dx.cols, p.g.cols];
-        let product = Product { epilogue: Epilogue::InputGradient, second, size, sides };
+        let product = Product { entries: entries::BACKWARD_INPUT, second, size, sides };
         self.product(product, precision, p)
     }
 
     /// `p` holds `g`, `x`, `s`, and where the gradients go.
     pub(super) fn launch_backward_weight(
         &self,
-        epilogue: Epilogue,
+        entries: ProductEntries<BackwardWeightParams>,
         mut p: BackwardWeightParams,
         sampled: Sampled<'_>,
         precision: Precision,
@@ -241,7 +237,12 @@ impl Cuda {
             }
             Sampled::PerExample(noise) => {
                 p.noise = self.noise(noise);
-                return self.per_example("backward_weight", [p.g.cols, p.x.cols], 32, p);
+                return self.per_example(
+                    entries::PER_EXAMPLE_BACKWARD_WEIGHT,
+                    [p.g.cols, p.x.cols],
+                    32,
+                    p,
+                );
             }
         }
         let sides = Sides::Matrices(Matrices {
@@ -250,6 +251,6 @@ impl Cuda {
             outputs: Default::default(),
         });
         let size = [p.g.cols, p.x.cols, p.g.rows];
-        self.product(Product { epilogue, second, size, sides }, precision, p)
+        self.product(Product { entries, second, size, sides }, precision, p)
     }
 }

@@ -61,7 +61,8 @@ impl Queue {
 
     /// As `stream`, for a caller that cannot fail. The next call reports what went wrong.
     pub(super) fn settle(&self) {
-        let (mut state, context) = (self.lock(), self.stream.context());
+        let mut state = self.lock();
+        let context = self.stream.context();
         context.record_err(context.bind_to_thread().and_then(|()| self.launch(&mut state, false)));
         state.held.clear();
     }

@@ -2,7 +2,8 @@
 
 use super::Cuda;
 use super::call::Arguments;
-use super::modules::{Kernel, Module};
+use super::entries::{self, Entry};
+use super::modules::Kernel;
 use super::params::{Slide, SparseLayer, SparseLayers, SparseParams};
 use super::plan::{self, BLOCK_THREADS, Launch};
 use crate::ops::{self, SparseForward, Window};
@@ -30,18 +31,15 @@ fn slides(window: Window, image: [usize; 3]) -> [Slide; 2] {
 
 impl From<&ops::SparseLayer<'_>> for SparseLayer {
     fn from(layer: &ops::SparseLayer<'_>) -> Self {
-        let (of, [offsets, columns, values, bias]) = (
-            layer.convolution,
+        let of = layer.convolution;
+        let [offsets, columns, values, bias] =
             [layer.offsets, layer.columns, layer.values, layer.bias]
-                .map(|view| view.layout().address),
-        );
-        let ([y, x], [pool_y, pool_x]) = (
-            slides(of.window, of.input),
-            slides(layer.pool.unwrap_or(Window::square(1, 1)), of.output()),
-        );
+                .map(|view| view.layout().address);
+        let [y, x] = slides(of.window, of.input);
+        let [pool_y, pool_x] = slides(layer.pool.unwrap_or(Window::square(1, 1)), of.output());
         let [group_outputs, group_inputs] = of.group().map(|channels| channels as u32);
-        let (count, outputs) =
-            (layer.values.shape()[1] as u32, layer.output().iter().product::<usize>() as u32);
+        let count = layer.values.shape()[1] as u32;
+        let outputs = layer.output().iter().product::<usize>() as u32;
         let activation = layer.activation as u32;
         Self {
             offsets,
@@ -65,20 +63,26 @@ impl From<&ops::SparseLayer<'_>> for SparseLayer {
 impl Cuda {
     fn sparse(
         &self,
-        name: &'static str,
+        entry: Entry<SparseParams>,
         launch: Launch,
         params: SparseParams,
         layers: &[ops::SparseLayer<'_>],
     ) -> Result<()> {
-        let (mut arguments, mut all) = (Arguments::new(params), SparseLayers::default());
+        let mut arguments = Arguments::new(params);
+        let mut all = SparseLayers::default();
         all.all.iter_mut().zip(layers).for_each(|(to, from)| *to = from.into());
         arguments.set(1, all);
-        self.launch(Kernel { module: Module::Sparse, name, mainloop: None }, launch, arguments)
+        self.launch(
+            Kernel { module: entry.module, name: entry.name, mainloop: None },
+            launch,
+            arguments,
+        )
     }
 
     pub(super) fn launch_sparse(&self, op: SparseForward<'_>) -> Result<()> {
-        let (batch, picked, layers) =
-            (op.x.shape()[0], op.inputs.unwrap_or(op.x).shape()[1], op.layers);
+        let batch = op.x.shape()[0];
+        let picked = op.inputs.unwrap_or(op.x).shape()[1];
+        let layers = op.layers;
         let buffer = (size_of::<f32>() * batch * op.widest()) as u64;
         let mut p = SparseParams {
             x: op.x.into(),
@@ -89,7 +93,7 @@ impl Cuda {
             ..SparseParams::default()
         };
         if layers.is_empty() {
-            return self.sparse("sparse_pick", plan::strided(batch * picked), p, &[]);
+            return self.sparse(entries::SPARSE_PICK, plan::strided(batch * picked), p, &[]);
         }
         // The layers' inputs take turns in two buffers, each aligned to 16 bytes.
         let [even, odd] = [0, 1].map(|first| {
@@ -117,7 +121,7 @@ impl Cuda {
                 shared_bytes: bytes(side) as u32,
                 ..plan::strided(batch.div_ceil(side) * BLOCK_THREADS as usize)
             };
-            return self.sparse("sparse_network", launch, p, layers);
+            return self.sparse(entries::SPARSE_NETWORK, launch, p, layers);
         }
         let scratch = op
             .scratch
@@ -125,13 +129,13 @@ impl Cuda {
             .layout()
             .address;
         (p.side, p.to) = (batch.next_power_of_two().min(32) as u32, scratch);
-        self.sparse("sparse_pick", plan::strided(batch * picked), p, &[])?;
+        self.sparse(entries::SPARSE_PICK, plan::strided(batch * picked), p, &[])?;
         (1..).zip(layers.chunks(1)).try_for_each(|(next, layer)| {
             (p.from, p.to) =
                 (p.to, if next < layers.len() { scratch + next as u64 % 2 * buffer } else { 0 });
             let warps =
                 batch.div_ceil(p.side as usize) * layer[0].output().iter().product::<usize>();
-            self.sparse("sparse_layer", plan::strided(warps.saturating_mul(32)), p, layer)
+            self.sparse(entries::SPARSE_LAYER, plan::strided(warps.saturating_mul(32)), p, layer)
         })
     }
 }

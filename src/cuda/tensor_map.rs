@@ -45,8 +45,8 @@ fn encode(matrix: &Matrix, boxed: [u32; 2], swizzle: CUtensorMapSwizzle) -> Resu
     if matrix.rows == 0 {
         return Ok(Map::default());
     }
-    let (mut map, sizes) =
-        (CUtensorMap { opaque: [0; 16] }, [matrix.cols, matrix.rows].map(u64::from));
+    let mut map = CUtensorMap { opaque: [0; 16] };
+    let sizes = [matrix.cols, matrix.rows].map(u64::from);
     // SAFETY: each array has the entries that a map of rank 2 needs. No device memory is touched.
     let result = unsafe {
         sys::cuTensorMapEncodeTiled(

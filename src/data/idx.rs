@@ -30,7 +30,8 @@ impl Dataset {
         if folder.is_file() {
             return Err(Error::file(folder, "this is a file; give a folder of IDX files"));
         }
-        let (images, labels) = (find(folder, split, "images")?, find(folder, split, "labels")?);
+        let images = find(folder, split, "images")?;
+        let labels = find(folder, split, "labels")?;
         let open = |path: &Path| File::open(path).map(BufReader::new).map_err(Error::io(path));
         pair((&images, open(&images)?), (&labels, open(&labels)?))
     }

@@ -61,7 +61,8 @@ fn records(text: &str, separator: u8) -> impl Iterator<Item = Row> {
         .flexible(true)
         .delimiter(separator)
         .from_reader(text.as_bytes());
-    let (mut line, mut counted) = (1, 0);
+    let mut line = 1;
+    let mut counted = 0;
     // Text in memory, read flexibly, has no errors.
     reader.into_records().flatten().filter_map(move |record| {
         // A record's position lies before any empty lines, and the reader counts no lone CR.

@@ -66,8 +66,8 @@ pub struct Dataset {
 impl Dataset {
     /// Checks that the features are a matrix of `shape`, with targets for each row.
     pub fn new(features: Features, shape: [usize; 2], targets: Targets) -> Result<Self> {
-        let ([examples, width], finite) =
-            (shape, |values: &[f32]| values.iter().all(|v| v.is_finite()));
+        let [examples, width] = shape;
+        let finite = |values: &[f32]| values.iter().all(|v| v.is_finite());
         require!(
             examples > 0 && width > 0,
             "a data set needs at least one example and one feature"

@@ -112,7 +112,8 @@ impl Table {
         };
         let [mut empty, mut indices, mut categorical] = [const { Vec::new() }; 3];
         for column in used.into_iter().filter(|&column| column != target) {
-            let (name, tally) = (self.name(column), &tallies[column]);
+            let name = self.name(column);
+            let tally = &tallies[column];
             if tally.filled == 0 {
                 empty.push(name);
             } else if roles[column] == Role::Open

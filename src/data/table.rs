@@ -128,7 +128,8 @@ impl Table {
         if let Some(given) = self.decimal {
             return Ok(given);
         }
-        let (mut evidence, separator) = (Evidence::default(), self.layout.separator);
+        let mut evidence = Evidence::default();
+        let separator = self.layout.separator;
         let has_commas = self.text.contains(if separator == b',' { '"' } else { ',' });
         if !has_commas && !self.text.contains('.') {
             return Ok(Decimal::Point);

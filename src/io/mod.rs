@@ -2,6 +2,7 @@
 
 mod atomic;
 mod modules;
+mod outline;
 mod reserve;
 
 use std::collections::{BTreeMap, HashMap};
@@ -16,7 +17,8 @@ use serde_json::value::{RawValue, to_raw_value};
 
 pub use atomic::{check_writable, replace};
 pub use modules::Module;
-pub(crate) use modules::{of_specs, to_specs};
+pub(crate) use modules::{PlacedLayer, of_specs, to_specs};
+pub use outline::Outline;
 pub use reserve::Reservation;
 
 use crate::memory::require_free;
@@ -69,9 +71,9 @@ pub struct Metadata {
 impl Metadata {
     /// The widths of the architecture's input and of its output.
     pub fn widths(&self) -> Result<[usize; 2]> {
-        let specs = to_specs(&self.architecture)?;
-        check_chain(specs.iter().map(|(spec, _)| spec))?;
-        Ok([specs[0].0.inputs(), specs[specs.len() - 1].0.outputs()])
+        let layers = to_specs(&self.architecture)?;
+        check_chain(layers.iter().map(|layer| &layer.spec))?;
+        Ok([layers[0].spec.inputs(), layers[layers.len() - 1].spec.outputs()])
     }
 }
 
@@ -176,7 +178,7 @@ impl ModelFile {
             ));
         }
         let mut layers = Vec::new();
-        for (spec, place) in
+        for PlacedLayer { spec, place } in
             to_specs(&self.metadata.architecture).map_err(|error| self.problem(error))?
         {
             let named = spec.names().zip(spec.dimensions());

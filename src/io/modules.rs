@@ -17,8 +17,10 @@ pub enum Module {
     Tanh,
     /// Max pooling.
     MaxPool2d(Window),
-    /// It changes no value.
+    /// It changes no value, only an image's shape.
     Flatten,
+    /// It changes nothing.
+    Identity,
     /// It makes the dense layer after it one of binary dropout.
     Dropout {
         /// The dropout rate.
@@ -29,17 +31,41 @@ pub enum Module {
     Layer(Spec),
 }
 
+impl Module {
+    /// Its activation, if it is one.
+    fn activation(self) -> Option<Activation> {
+        ACTIVATIONS
+            .into_iter()
+            .find(|&(module, _)| module == self)
+            .map(|(_, activation)| activation)
+    }
+
+    /// Its window, if it pools.
+    pub(super) fn pool(self) -> Option<Window> {
+        if let Self::MaxPool2d(window) = self { Some(window) } else { None }
+    }
+}
+
+/// Each activation's module.
+const ACTIVATIONS: [(Module, Activation); 2] =
+    [(Module::Relu, Activation::Relu), (Module::Tanh, Activation::Tanh)];
+
+/// A layer with the modules around it.
+pub(crate) struct PlacedLayer {
+    pub spec: Spec,
+    /// The place of its own module, which its tensors are named after.
+    pub place: usize,
+}
+
 /// The modules, and each layer's place among them.
 pub(crate) fn of_specs(specs: &[Spec]) -> (Vec<Module>, Vec<usize>) {
-    let (mut modules, mut places) = (Vec::new(), Vec::new());
+    let mut modules = Vec::new();
+    let mut places = Vec::new();
     for (index, spec) in specs.iter().enumerate() {
         places.push(modules.len());
         modules.push(Module::Layer(*spec));
-        modules.extend(match spec.activation {
-            Activation::Identity => None,
-            Activation::Relu => Some(Module::Relu),
-            Activation::Tanh => Some(Module::Tanh),
-        });
+        let activation = ACTIVATIONS.into_iter().find(|&(_, kind)| kind == spec.activation);
+        modules.extend(activation.map(|(module, _)| module));
         modules.extend(spec.pool.map(Module::MaxPool2d));
         let flattens = spec.convolution().is_some()
             && specs.get(index + 1).is_none_or(|next| next.convolution().is_none());
@@ -48,43 +74,54 @@ pub(crate) fn of_specs(specs: &[Spec]) -> (Vec<Module>, Vec<usize>) {
     (modules, places)
 }
 
-/// The checked layers, each with its place. Both activations rise, so pooling may precede them.
-pub(crate) fn to_specs(modules: &[Module]) -> Result<Vec<(Spec, usize)>> {
-    let (mut layers, mut dropout): (Vec<(Spec, usize)>, _) = (Vec::new(), None);
+/// The checked layers.
+pub(crate) fn to_specs(modules: &[Module]) -> Result<Vec<PlacedLayer>> {
+    let layers = lower(modules)?;
+    for PlacedLayer { spec, place } in &layers {
+        spec.check().map_err(|error| Error::Invalid(format!("module {place}: {error}")))?;
+    }
+    Ok(layers)
+}
+
+/// Gives each dropout, activation and pooling to its layer. It checks only their order.
+pub(super) fn lower(modules: &[Module]) -> Result<Vec<PlacedLayer>> {
+    let mut layers: Vec<PlacedLayer> = Vec::new();
+    // The rate of a dropout that still waits for its layer.
+    let mut dropout = None;
     for (place, &module) in modules.iter().enumerate() {
-        let last = layers.last_mut().map(|(spec, _)| spec).filter(|_| dropout.is_none());
-        match (module, last) {
-            (Module::Flatten, _) => {}
-            (Module::Dropout { rate }, _) if dropout.is_none() => dropout = Some(rate),
-            (Module::Layer(mut spec), _) => {
+        let is_in_place = match module {
+            Module::Flatten | Module::Identity => true,
+            Module::Dropout { rate } => dropout.replace(rate).is_none(),
+            Module::Layer(mut spec) => {
                 if let Some(rate) = dropout.take() {
                     require!(
-                        spec.method == Method::Dense,
+                        !spec.method.meaning().is_noisy(),
                         "module {place} has noise of its own, so no dropout can precede it"
                     );
                     spec.method = Method::BinaryDropout { rate };
                 }
-                layers.push((spec, place));
-            }
-            (Module::Relu, Some(spec)) if spec.activation == Activation::Identity => {
-                spec.activation = Activation::Relu
-            }
-            (Module::Tanh, Some(spec)) if spec.activation == Activation::Identity => {
-                spec.activation = Activation::Tanh
-            }
-            (Module::MaxPool2d(window), Some(spec)) if spec.pool.is_none() => {
-                spec.pool = Some(window)
+                layers.push(PlacedLayer { spec, place });
+                true
             }
             _ => {
-                return Err(Error::Invalid(format!(
-                    "module {place} is out of place: a layer can have one dropout before it, and one activation and one pooling after it"
-                )));
+                let open_layer = layers.last_mut().filter(|_| dropout.is_none());
+                open_layer.is_some_and(|layer| append(&mut layer.spec, module))
             }
-        }
+        };
+        require!(
+            is_in_place,
+            "module {place} is out of place: a layer can have one dropout before it, and one activation and one pooling after it"
+        );
     }
     require!(dropout.is_none(), "a model cannot end in dropout");
-    for (spec, place) in &layers {
-        spec.check().map_err(|error| Error::Invalid(format!("module {place}: {error}")))?;
-    }
     Ok(layers)
+}
+
+/// Adds an activation or a pooling to a layer, and returns whether there was room for it. Every
+/// activation rises, so pooling may precede it.
+fn append(spec: &mut Spec, module: Module) -> bool {
+    if let Some(activation) = module.activation() {
+        return std::mem::replace(&mut spec.activation, activation) == Activation::Identity;
+    }
+    std::mem::replace(&mut spec.pool, module.pool()).is_none()
 }

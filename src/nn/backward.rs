@@ -1,26 +1,31 @@
-//! A layer's backward pass, on borrowed memory.
+//! A layer's backward pass: its stages in reverse.
+//!
+//! A gradient is always that of the loss. `g` is the one that arrives at a stage's output, `dx` the
+//! one that leaves its input, and `d_name` that of a parameter.
 
-use super::workspace::{Kept, Saved};
+use super::stages::Saved;
+use super::stages::product::{InputGradient, ProductBackward};
 use super::{Parameters, Pass};
-use crate::error::require;
-use crate::ops::{
-    BackwardInput, BackwardWeight, DropoutBackward, Flipout, MaxPoolBackward, PrepareBackward,
-    Sampled, Sum,
-};
+use crate::ops::{Sampled, Sum};
 use crate::tensor::Cutter;
-use crate::{Activation, Noise, Purpose, Result, View, ViewMut};
+use crate::{Activation, Result, View, ViewMut};
 
 /// The memory of a backward pass.
+///
+/// A [fused activation](super::Spec::fused_activation) is differentiated not by its own layer but by
+/// the next one, whose kernel holds that activation's output anyway: it is its input. So `g` comes
+/// in with this layer's derivative applied, and `dx` goes out with the previous layer's. For a
+/// layer that has no activation, between others that have none, both are plain gradients.
 #[derive(Debug)]
 pub struct Backward<'a> {
     /// What the forward pass left.
     pub saved: View<'a>,
     /// The second [workspace](super::Spec::workspace_sizes).
     pub scratch: ViewMut<'a>,
-    /// The gradient of the output, taken back through the layer's activation, in the precision's
-    /// type.
+    /// The gradient of the output times the derivative of the layer's fused activation, in the
+    /// precision's type.
     pub g: View<'a>,
-    /// The activation that produced the input. Its derivative makes `dx` the previous layer's `g`.
+    /// The previous layer's fused activation. Its derivative makes `dx` that layer's `g`.
     pub input_activation: Activation,
     /// Receives the input's gradient.
     pub dx: Option<ViewMut<'a>>,
@@ -28,194 +33,82 @@ pub struct Backward<'a> {
     pub gradients: Option<Parameters<ViewMut<'a>>>,
 }
 
-/// The operands of a layer's two backward products.
-struct Products<'a> {
-    x: View<'a>,
-    g: View<'a>,
-    dx: Option<(ViewMut<'a>, Activation)>,
-    /// `dw`, `ds` and `db`.
-    weights: Option<(ViewMut<'a>, [Option<ViewMut<'a>>; 2])>,
-}
-
-impl<'a> Kept<View<'a>> {
-    /// The noise for the backward ops, and the sample that stood in for `w`, if one did.
-    pub(super) fn sampled(&self, weight_noise: Noise) -> (Sampled<'a>, Option<View<'a>>) {
-        match *self {
-            Self::Nothing => (Sampled::Mean, None),
-            Self::Lrt { r } => (Sampled::Lrt { r }, None),
-            Self::Shared([w, weight_r]) => (Sampled::Shared { weight_r }, Some(w)),
-            Self::Flipout { delta: [delta, weight_r], signs: [input_signs, output_signs] } => (
-                Sampled::Flipout { flips: Flipout { delta, input_signs, output_signs }, weight_r },
-                None,
-            ),
-            Self::PerExample(_) => (Sampled::PerExample(weight_noise), None),
-        }
-    }
+/// What a backward pass has brought to a layer's product.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "models"), expect(dead_code, reason = "only models read it"))]
+pub(crate) struct AtProduct<'a> {
+    /// The gradient of the product's output, before the activation.
+    pub g: View<'a>,
+    /// The noise that the product had.
+    pub sampled: Sampled<'a>,
 }
 
 impl Pass<'_> {
     /// The gradients of the forward pass that had the same arguments and left `saved`.
-    pub fn backward(&self, op: Backward<'_>) -> Result<()> {
-        let Backward { saved, scratch, mut g, input_activation, mut dx, mut gradients } = op;
-        let (Self { device, spec, .. }, batch, saved) =
-            (*self, self.x.shape()[0], self.saved(saved)?);
-        let mut cutter = Cutter::writing(scratch, "scratch", self.plan().sizes()[1].shape(batch))?;
-        let mut scratch = self.plan().scratch(batch, &mut |dtype, shape| cutter.take(dtype, shape));
+    pub fn backward(&self, memory: Backward<'_>) -> Result<()> {
+        self.run_backward(memory).map(drop)
+    }
+
+    /// Also returns what reached the product, for callers that go on from there themselves.
+    pub(super) fn run_backward<'a>(&self, memory: Backward<'a>) -> Result<AtProduct<'a>> {
+        let Backward { saved, scratch, g, input_activation, dx, mut gradients } = memory;
         if let Some(gradients) = &gradients {
-            spec.check_shapes("gradients", gradients.as_ref().map(ViewMut::shape))?;
+            self.spec.check_shapes("gradients", gradients.as_ref().map(ViewMut::shape))?;
         }
-        if let (Some(pooling), Some(x), Some(mut dx)) =
-            (spec.pooling(), saved.unpooled, scratch.unpooled)
-        {
-            device.max_pool_backward(MaxPoolBackward { pooling, x, g, dx: dx.reborrow() })?;
-            g = dx.into_view();
-        }
+        let stages = &self.stages;
+        let batch = self.x.height();
+        let saved = self.read_saved(saved)?;
+        let mut cutter = Cutter::writing(scratch, "scratch", stages.scratch_size().shape(batch))?;
+        let scratch = stages.cut_scratch(batch, &mut |dtype, shape| cutter.take(dtype, shape));
 
-        // A learned mask needs the gradient behind it, whether or not the caller wants the input's.
-        let mut through_mask =
-            scratch.dropped.filter(|_| dx.is_some() || scratch.dx.is_some() && gradients.is_some());
-        let products = Products {
-            x: saved.dropped.unwrap_or(self.x),
+        let g = stages.tail.backward(self.device, &saved.tail, scratch.tail, g)?;
+
+        // A learned mask needs the gradient at its output even if the caller wants no `dx`.
+        let mut mask = stages.mask.zip(scratch.mask);
+        mask.take_if(|(mask, _)| dx.is_none() && !(mask.is_learned() && gradients.is_some()));
+        let mut layer_input = dx.map(|dx| InputGradient { dx, input_activation });
+        let product_input = match &mut mask {
+            Some((_, scratch)) => Some(InputGradient::plain(scratch.g.reborrow())),
+            None => layer_input.take(),
+        };
+        let wanted = ProductBackward {
+            x: saved.masked_input.unwrap_or(self.x),
             g,
-            dx: match &mut through_mask {
-                Some(room) => Some((room.reborrow(), Activation::Identity)),
-                None => dx.as_mut().map(|dx| (dx.reborrow(), input_activation)),
-            },
-            weights: gradients.as_mut().map(|all| {
-                let ds = scratch.shares.as_mut().map(|[shares, _]| shares).or(all.spread.as_mut());
-                let ds = ds.filter(|_| self.plan().makes_operands()[1]);
-                (
-                    all.theta.reborrow(),
-                    [ds, all.bias.as_mut()].map(|view| view.map(ViewMut::reborrow)),
-                )
-            }),
+            input: product_input,
+            gradients: gradients.as_mut().map(Parameters::reborrow),
         };
-        self.products(products, &saved, scratch.example)?;
-        if let (Some(g), Some(mask), Some(dx)) = (through_mask, self.mask(), dx.or(scratch.dx)) {
-            let (noise, shares) = (
-                self.noise(Purpose::Mask),
-                scratch.shares.as_mut().map(|[shares, _]| shares.reborrow()),
-            );
-            device.dropout_backward(DropoutBackward {
-                mask,
-                noise,
-                x: self.x,
-                input_activation,
-                g: g.view(),
-                dx,
-                shares,
-            })?;
+        stages.product.backward(self, &saved.product, scratch.product, wanted)?;
+
+        if let Some((mask, scratch)) = mask {
+            let d_spread = gradients.as_mut().and_then(|gradients| gradients.reborrow().spread);
+            mask.backward(self, scratch, layer_input, d_spread)?;
         }
-        gradients.map_or(Ok(()), |gradients| self.chain(gradients, scratch.shares, saved.bias))
-    }
 
-    pub(super) fn saved<'b>(&self, saved: View<'b>) -> Result<Saved<View<'b>>> {
-        let batch = self.x.shape()[0];
-        let mut cutter = Cutter::reading(saved, "saved", self.plan().sizes()[0].shape(batch))?;
-        Ok(self.plan().saved(batch, &mut |dtype, shape| cutter.take(dtype, shape)))
-    }
-
-    fn products(
-        &self,
-        mut all: Products<'_>,
-        saved: &Saved<View<'_>>,
-        example: Option<[ViewMut<'_>; 2]>,
-    ) -> Result<()> {
-        let (operands @ [w, s], convolution, batch) =
-            (self.operands([saved.w, saved.s]), self.spec.convolution(), all.x.shape()[0]);
-        require!(
-            all.g.shape()[0] == batch
-                && all.dx.as_ref().is_none_or(|(dx, _)| dx.shape()[0] == batch),
-            "`g` and `dx` need a row for each of the {batch} examples"
-        );
-        let mut run = |rows: std::ops::Range<usize>, w: View<'_>, sampled: Sampled<'_>| {
-            let (x, g, accumulate) =
-                (all.x.rows(rows.clone()), all.g.rows(rows.clone()), rows.start > 0);
-            if let Some((dx, activation)) = &mut all.dx {
-                let (dx, input_activation) = (dx.reborrow().rows(rows), *activation);
-                self.device.backward_input(BackwardInput {
-                    convolution,
-                    g,
-                    w,
-                    s,
-                    x,
-                    sampled,
-                    input_activation,
-                    dx,
-                })?;
-            }
-            let Some((dw, rest)) = &mut all.weights else { return Ok(()) };
-            let [ds, db] = rest.each_mut().map(|view| view.as_mut().map(ViewMut::reborrow));
-            self.device.backward_weight(BackwardWeight {
-                convolution,
-                g,
-                x,
-                s,
-                sampled,
-                dw: dw.reborrow(),
-                ds,
-                db,
-                accumulate,
-            })
-        };
-        let Some(mut room) = example else {
-            let (sampled, own) = saved.kept.sampled(self.noise(Purpose::Weight));
-            return run(0..batch, own.unwrap_or(w), sampled);
-        };
-        // An empty batch still needs one turn, to zero the gradients.
-        (0..batch.max(1)).try_for_each(|b| {
-            self.sample_example(b, operands, &mut room)?;
-            run(b..b + 1, room[0].view(), Sampled::Shared { weight_r: room[1].view() })
-        })
-    }
-
-    /// From the gradients of the operands to those of the parameters.
-    fn chain(
-        &self,
-        mut all: Parameters<ViewMut<'_>>,
-        mut shares: Option<[ViewMut<'_>; 2]>,
-        bias: Option<[View<'_>; 4]>,
-    ) -> Result<()> {
-        let (device, chained) = (self.device, self.plan().makes_operands()[1]);
-        let sum =
-            |values: View<'_>, out: ViewMut<'_>| device.sum(Sum { values, factors: None, out });
-        // The mean does not depend on a spread, and a sum of no terms is zero.
-        let zero =
-            |out: ViewMut<'_>| sum(self.parameters.theta.block(0..out.shape()[0], 0..0), out);
-        if let Some(mut out) = all.spread {
-            if let Some(posterior) = self.spec.posterior(self.parameters).filter(|_| chained) {
-                let (mask, d_spread) = (
-                    self.spec.mask(self.sampling.is_some()),
-                    shares.as_mut().map_or(out.reborrow(), |[shares, _]| shares.reborrow()),
-                );
-                device.prepare_backward(PrepareBackward {
-                    posterior,
-                    mask,
-                    d_theta: all.theta,
-                    d_spread,
-                })?;
-            }
-            match shares {
-                // A lone sum would leave all but one thread idle.
-                Some([shares, mut rows]) if out.shape() == [1, 1] => {
-                    sum(shares.view(), rows.reborrow()).and_then(|()| sum(rows.view(), out))?
-                }
-                Some([shares, _]) => sum(shares.view(), out)?,
-                None if chained => {}
-                None => zero(out)?,
-            }
+        let at_product = AtProduct { g, sampled: saved.product.noise.sampled(self) };
+        let Some(mut gradients) = gradients else { return Ok(at_product) };
+        self.zero_unread_spreads(gradients.reborrow())?;
+        if let Some((bias, saved)) = stages.bias.zip(saved.bias)
+            && let Some((d_bias, d_spread)) = gradients.bias.zip(gradients.bias_spread)
+        {
+            bias.backward(self, saved, d_bias, d_spread)?;
         }
-        let (Some(d_theta), Some(mut d_spread)) = (all.bias.take(), all.bias_spread) else {
-            return Ok(());
-        };
-        let Some((posterior, [.., weight_r])) = self.bias_posterior().zip(bias) else {
-            return zero(d_spread);
-        };
-        device.sum(Sum {
-            values: d_theta.view(),
-            factors: Some(weight_r),
-            out: d_spread.reborrow(),
-        })?;
-        device.prepare_backward(PrepareBackward { posterior, mask: None, d_theta, d_spread })
+        Ok(at_product)
+    }
+
+    fn read_saved<'a>(&self, saved: View<'a>) -> Result<Saved<View<'a>>> {
+        let batch = self.x.height();
+        let mut cutter = Cutter::reading(saved, "saved", self.stages.saved_size().shape(batch))?;
+        Ok(self.stages.cut_saved(batch, &mut |dtype, shape| cutter.take(dtype, shape)))
+    }
+
+    /// In a pass of the mean, a spread may have no stage to write its gradient.
+    fn zero_unread_spreads(&self, gradients: Parameters<ViewMut<'_>>) -> Result<()> {
+        let is_spread_read = self.stages.mask.is_some() || self.stages.product.reads_spread();
+        let spread = gradients.spread.filter(|_| !is_spread_read);
+        let bias_spread = gradients.bias_spread.filter(|_| self.stages.bias.is_none());
+        for gradient in spread.into_iter().chain(bias_spread) {
+            self.device.sum(Sum::zero(gradient))?;
+        }
+        Ok(())
     }
 }

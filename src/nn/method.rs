@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::NoiseSource;
 use crate::Result;
 use crate::error::require;
-use crate::ops::{Prior, Variance, check_rate};
+use crate::ops::check_rate;
 
 /// Where a layer's noise comes from, and what holds it in check.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -95,6 +96,32 @@ choice! {
 }
 
 impl Method {
+    /// The default rate of binary and of Gaussian dropout.
+    pub const DEFAULT_RATE: f32 = 0.5;
+
+    /// The default scale of mean field's prior.
+    pub const DEFAULT_PRIOR_SCALE: f32 = 1.0;
+
+    /// Every method, with the settings that it has unless a user gives others. The command line and
+    /// the Python package take their names and their defaults from here.
+    pub const DEFAULTS: [Self; 6] = [
+        Self::SparseVd,
+        Self::Dense,
+        Self::BinaryDropout { rate: Self::DEFAULT_RATE },
+        Self::GaussianDropout { rate: Self::DEFAULT_RATE },
+        Self::VariationalDropout {
+            noise: Correlation::Independent,
+            alpha: Sharing::Unit,
+            kl: Approximation::Cubic,
+        },
+        Self::MeanField { prior_scale: Self::DEFAULT_PRIOR_SCALE },
+    ];
+
+    /// The method of this name, with its default settings.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::DEFAULTS.into_iter().find(|method| method.name() == name)
+    }
+
     /// Its name in files and on the command line.
     pub fn name(self) -> &'static str {
         match self {
@@ -107,54 +134,25 @@ impl Method {
         }
     }
 
-    /// The form of its spread and its prior, if it has a spread.
-    pub(crate) fn family(self) -> Option<(Variance, Prior)> {
+    /// The same method at another dropout rate, if it has one.
+    pub fn with_rate(self, rate: f32) -> Self {
         match self {
-            Self::SparseVd => Some((Variance::Free, Prior::LogUniform)),
-            Self::MeanField { prior_scale } => {
-                Some((Variance::Softplus, Prior::Gaussian { scale: prior_scale }))
-            }
-            Self::VariationalDropout { kl: Approximation::Cubic, .. } => {
-                Some((Variance::Tied, Prior::Cubic))
-            }
-            Self::VariationalDropout { kl: Approximation::Bound, .. } => {
-                Some((Variance::Tied, Prior::Bound))
-            }
-            Self::VariationalDropout { .. } => Some((Variance::Tied, Prior::LogUniform)),
-            Self::Dense | Self::BinaryDropout { .. } | Self::GaussianDropout { .. } => None,
+            Self::BinaryDropout { .. } => Self::BinaryDropout { rate },
+            Self::GaussianDropout { .. } => Self::GaussianDropout { rate },
+            other => other,
         }
-    }
-
-    /// Whether the noise multiplies the inputs.
-    pub(crate) fn drops_units(self) -> bool {
-        matches!(
-            self,
-            Self::BinaryDropout { .. }
-                | Self::GaussianDropout { .. }
-                | Self::VariationalDropout { noise: Correlation::Correlated, .. }
-        )
-    }
-
-    /// The form of the weights' variance, if they have one.
-    pub(crate) fn variance(self) -> Option<Variance> {
-        self.family().filter(|_| !self.drops_units()).map(|(variance, _)| variance)
     }
 
     pub(crate) fn check(self) -> Result<()> {
-        if let Self::BinaryDropout { rate } | Self::GaussianDropout { rate } = self {
+        let meaning = self.meaning();
+        if let Some(rate) = meaning.dropout_rate() {
             check_rate(rate)?;
         }
+        let Some(spread) = meaning.spread else { return Ok(()) };
         require!(
-            !matches!(
-                self,
-                Self::VariationalDropout {
-                    noise: Correlation::Correlated,
-                    alpha: Sharing::Weight,
-                    ..
-                }
-            ),
+            meaning.noise != NoiseSource::LearnedMask || spread.sharing != Sharing::Weight,
             "correlated noise lies on the inputs, so it has an alpha for the layer or for each unit, not for each weight"
         );
-        self.family().map_or(Ok(()), |(variance, prior)| prior.check(variance))
+        spread.prior.check(spread.variance)
     }
 }

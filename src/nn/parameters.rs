@@ -7,9 +7,8 @@ use rand_distr::{Distribution, StandardNormal};
 use super::Spec;
 use crate::error::require;
 use crate::memory::try_zeroed;
-use crate::ops::Variance;
 use crate::tensor::check_length;
-use crate::{Error, Result};
+use crate::{Error, Result, Threshold, ViewMut};
 
 /// The largest size of a spread that a layer accepts. Beyond it, Adam's moments can overflow.
 pub const SPREAD_LIMIT: f32 = 60.0;
@@ -63,11 +62,11 @@ impl<T> Parameters<T> {
 
     /// Pairs each value with the next of `others`, of which there must be just as many.
     pub fn zip_list<U>(self, others: impl IntoIterator<Item = U>) -> Result<Parameters<(T, U)>> {
-        let (count, mut others) = (self.as_ref().into_iter().count(), others.into_iter());
-        let wrong = || Error::Invalid(format!("the layer has {count} parameters"));
-        let pairs =
-            self.try_map(|value| others.next().map(|other| (value, other)).ok_or_else(wrong))?;
-        others.next().map_or(Ok(pairs), |_| Err(wrong()))
+        let count = self.as_ref().into_iter().count();
+        let miscounted = || Error::Invalid(format!("the layer has {count} parameters"));
+        let mut others = others.into_iter();
+        let pairs = self.try_map(|value| Ok((value, others.next().ok_or_else(miscounted)?)))?;
+        if others.next().is_some() { Err(miscounted()) } else { Ok(pairs) }
     }
 
     /// Borrows each value.
@@ -96,22 +95,24 @@ impl<T> Parameters<T> {
 impl<T, U> Parameters<(T, U)> {
     /// Takes pairs apart.
     pub fn unzip(self) -> (Parameters<T>, Parameters<U>) {
-        let [spread, bias, bias_spread] =
-            [self.spread, self.bias, self.bias_spread].map(Option::unzip);
-        (
-            Parameters {
-                theta: self.theta.0,
-                spread: spread.0,
-                bias: bias.0,
-                bias_spread: bias_spread.0,
-            },
-            Parameters {
-                theta: self.theta.1,
-                spread: spread.1,
-                bias: bias.1,
-                bias_spread: bias_spread.1,
-            },
-        )
+        let (theta, other_theta) = self.theta;
+        let (spread, other_spread) = self.spread.unzip();
+        let (bias, other_bias) = self.bias.unzip();
+        let (bias_spread, other_bias_spread) = self.bias_spread.unzip();
+        let others = Parameters {
+            theta: other_theta,
+            spread: other_spread,
+            bias: other_bias,
+            bias_spread: other_bias_spread,
+        };
+        (Parameters { theta, spread, bias, bias_spread }, others)
+    }
+}
+
+impl Parameters<ViewMut<'_>> {
+    /// Lends each view for a shorter time.
+    pub fn reborrow(&mut self) -> Parameters<ViewMut<'_>> {
+        self.as_mut().map(ViewMut::reborrow)
     }
 }
 
@@ -125,13 +126,9 @@ impl<T> IntoIterator for Parameters<T> {
 }
 
 impl Spec {
-    /// The value that a spread starts from: a deviation of e^-5, or a dropout rate of 0.12.
+    /// The value that a spread starts from, or 0 if the layer has none.
     pub fn initial_spread(&self) -> f32 {
-        match self.method.family() {
-            Some((Variance::Softplus, _)) => -5.0,
-            Some((Variance::Tied, _)) => -2.0,
-            _ => -10.0,
-        }
+        self.method.meaning().spread.map_or(0.0, |spread| spread.initial)
     }
 
     /// The deviation that `theta` starts with, as Glorot has it.
@@ -139,9 +136,10 @@ impl Spec {
     /// A fixed small one would leave a deep or narrow network's gradients too weak to resist the
     /// prior.
     fn initial_scale(&self) -> f32 {
-        let fan_out =
-            self.convolution().map_or(self.weights()[0], |of| of.group()[0] * of.window.taps());
-        (2.0 / (self.weights()[1] + fan_out) as f32).sqrt()
+        let fan_out = self.convolution().map_or(self.out_channels(), |convolution| {
+            convolution.out_channels / convolution.groups * convolution.window.taps()
+        });
+        (2.0 / (self.depth() + fan_out) as f32).sqrt()
     }
 
     /// Fails unless these are the shapes of this layer's parameters.
@@ -158,21 +156,39 @@ impl Spec {
 impl Parameters {
     /// Normal weights, little noise and a zero bias.
     pub fn initial(spec: &Spec, seed: u64) -> Result<Self> {
-        let (mut all, scale) = (Self::untrained(spec)?, spec.initial_scale());
-        let normals = StandardNormal.sample_iter(Xoshiro256PlusPlus::seed_from_u64(seed));
-        all.theta.iter_mut().zip(normals).for_each(|(theta, xi): (_, f32)| *theta = scale * xi);
-        Ok(all)
+        let mut parameters = Self::untrained(spec)?;
+        let scale = spec.initial_scale();
+        let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
+        for theta in &mut parameters.theta {
+            let normal: f32 = StandardNormal.sample(&mut random);
+            *theta = scale * normal;
+        }
+        Ok(parameters)
     }
 
     /// Zeros, with little noise.
     pub(super) fn untrained(spec: &Spec) -> Result<Self> {
         spec.check()?;
-        let mut all = spec.shapes().try_map(|[rows, cols]| try_zeroed::<f32>(rows * cols))?;
-        all.spread
-            .iter_mut()
-            .chain(&mut all.bias_spread)
-            .for_each(|spread| spread.fill(spec.initial_spread()));
-        Ok(all)
+        let mut parameters =
+            spec.shapes().try_map(|[rows, cols]| try_zeroed::<f32>(rows * cols))?;
+        for spread in parameters.spread.iter_mut().chain(&mut parameters.bias_spread) {
+            spread.fill(spec.initial_spread());
+        }
+        Ok(parameters)
+    }
+
+    /// The weights of a pass of the mean: `theta`, with zeros where it is pruned.
+    pub fn masked(&self, spec: &Spec) -> Vec<f32> {
+        let Some((mask, log_sigma2)) = spec.mask(false).zip(self.spread.as_ref()) else {
+            return self.theta.clone();
+        };
+        let cutoff = Threshold::cutoff(Some(mask));
+        let pruned = |theta: f32, log_sigma2: f32| theta.abs() <= cutoff * (0.5 * log_sigma2).exp();
+        self.theta
+            .iter()
+            .zip(log_sigma2)
+            .map(|(&theta, &spread)| if pruned(theta, spread) { 0.0 } else { theta })
+            .collect()
     }
 
     /// Fails unless they fit the layer, and can be trained.
@@ -183,18 +199,22 @@ impl Parameters {
             "this layer's parameters are {:?}",
             Vec::from_iter(spec.names())
         );
-        for ((values, shape), name) in self.as_ref().zip(spec.shapes()).zip(spec.names()) {
+        let limits = Parameters {
+            theta: f32::MAX,
+            spread: Some(SPREAD_LIMIT),
+            bias: Some(f32::MAX),
+            bias_spread: Some(SPREAD_LIMIT),
+        };
+        let described = self.as_ref().zip(spec.shapes()).zip(spec.names()).zip(limits);
+        for (((values, shape), name), limit) in described {
             check_length(name, values.len(), shape)?;
-            let limit = if matches!(name, "weight" | "bias") { f32::MAX } else { SPREAD_LIMIT };
-            if !values.iter().fold(true, |within, value| within & (value.abs() <= limit)) {
-                require!(
-                    values.iter().all(|value| value.is_finite()),
-                    "a value of `{name}` is not finite"
-                );
-                return Err(Error::Invalid(format!(
-                    "every {name} must lie in [-{limit}, {limit}]"
-                )));
+            // Unlike `all`, a fold has no early exit, and so is vectorised.
+            if values.iter().fold(true, |within, value| within & (value.abs() <= limit)) {
+                continue;
             }
+            let is_finite = values.iter().all(|value| value.is_finite());
+            require!(is_finite, "a value of `{name}` is not finite");
+            return Err(Error::Invalid(format!("every {name} must lie in [-{limit}, {limit}]")));
         }
         Ok(())
     }

@@ -1,14 +1,11 @@
-//! A layer's forward pass, on borrowed memory.
+//! One layer on one batch, on borrowed memory, and its forward pass.
 
-use super::workspace::{Kept, Plan};
-use super::{Method, Parameters, Sampling, Spec};
+use super::stages::Stages;
+use super::stages::operands::{OperandViews, Prepared};
+use super::{Parameters, Sampling, Spec};
 use crate::error::require;
-use crate::ops::{
-    Convert, Distribution, Dropout, FillNoise, Flipout, Forward, Mask, MaxPool, Operands,
-    PerExample, Posterior, Prepare, Sample, SampleWeights, Variance,
-};
 use crate::tensor::Cutter;
-use crate::{Device, MAX_DIMENSION, Noise, Precision, Purpose, Result, Threshold, View, ViewMut};
+use crate::{Device, Noise, Purpose, Result, Threshold, View, ViewMut};
 
 /// One layer on one batch, in the caller's memory. It is all that a framework needs to offer every
 /// method: it allocates nothing, and keeps nothing between calls.
@@ -17,12 +14,15 @@ use crate::{Device, MAX_DIMENSION, Noise, Precision, Purpose, Result, Threshold,
 /// use sparse_vd::nn::{Parameters, Pass, Sampling, Spec};
 /// use sparse_vd::{DType, Device, Estimator, View, ViewMut};
 ///
-/// let (device, spec) = (Device::cpu()?, Spec::linear(2, 1));
-/// let [saved, _] = spec.workspace_sizes(device.precision(), Some(Estimator::Lrt));
-/// let (mut saved, mut y) = (device.zeros(DType::U8, saved.shape(1))?, [0.0f32]);
+/// let device = Device::cpu()?;
+/// let spec = Spec::linear(2, 1);
 /// let values = Parameters { theta: &[3.0f32, 4.0][..], spread: Some(&[-20.0; 2]), bias: Some(&[0.5]), bias_spread: None };
 /// let parameters = values.zip(spec.shapes()).try_map(|(values, shape)| View::from_slice(values, shape))?;
 /// let x = View::from_slice(&[1.0f32, 2.0], [1, 2])?;
+///
+/// let [saved_size, _] = spec.workspace_sizes(device.precision(), Some(Estimator::Lrt));
+/// let mut saved = device.zeros(DType::U8, saved_size.shape(1))?;
+/// let mut y = [0.0f32];
 /// let pass = Pass::new(&device, &spec, parameters, x, Some(Sampling::default()))?;
 /// pass.forward(saved.view_mut(), ViewMut::from_slice(&mut y, [1, 1])?)?;
 /// assert!((y[0] - 11.5).abs() < 1e-3);
@@ -32,39 +32,12 @@ use crate::{Device, MAX_DIMENSION, Noise, Precision, Purpose, Result, Threshold,
 pub struct Pass<'a> {
     pub(super) device: &'a Device,
     pub(super) spec: &'a Spec,
+    pub(super) stages: Stages,
     pub(super) parameters: Parameters<View<'a>>,
     pub(super) x: View<'a>,
-    pub(super) sampling: Option<Sampling>,
-    /// `w` and `s`, if the caller keeps them between passes.
-    pub(super) prepared: Option<[Option<View<'a>>; 2]>,
-}
-
-impl Spec {
-    /// The weights' distribution, if they have one.
-    pub fn posterior<'a>(&self, parameters: Parameters<View<'a>>) -> Option<Posterior<'a>> {
-        Some(Posterior {
-            theta: parameters.theta,
-            spread: parameters.spread?,
-            variance: self.method.variance()?,
-        })
-    }
-
-    /// Makes whichever operands there is room for.
-    pub(super) fn prepare(
-        &self,
-        device: &Device,
-        parameters: Parameters<View<'_>>,
-        mask: Option<Threshold>,
-        operands: [Option<ViewMut<'_>>; 2],
-    ) -> Result<()> {
-        match (operands, self.posterior(parameters)) {
-            ([Some(w), Some(s)], Some(posterior)) => {
-                device.prepare(Prepare { posterior, mask, operands: Operands { w, s } })
-            }
-            ([Some(to), _], _) => device.convert(Convert { from: parameters.theta, to }),
-            _ => Ok(()),
-        }
-    }
+    sampling: Option<Sampling>,
+    /// The operands, if the caller keeps them between passes.
+    kept_operands: Option<Prepared<View<'a>>>,
 }
 
 impl<'a> Pass<'a> {
@@ -80,193 +53,57 @@ impl<'a> Pass<'a> {
         spec.check()?;
         spec.check_shapes("parameters", parameters.map(|view| view.shape()))?;
         require!(
-            x.shape()[1] == spec.inputs(),
+            x.width() == spec.inputs(),
             "the input has {} values a row, but the layer takes {}",
-            x.shape()[1],
+            x.width(),
             spec.inputs()
         );
-        Ok(Self { device, spec, parameters, x, sampling, prepared: None })
+        let estimator = sampling.map(|sampling| sampling.estimator);
+        let stages = Stages::new(spec, device.precision(), estimator);
+        Ok(Self { device, spec, stages, parameters, x, sampling, kept_operands: None })
+    }
+
+    /// The same pass on operands that are already made.
+    #[cfg(feature = "models")]
+    pub(super) fn with_operands(mut self, operands: Prepared<View<'a>>) -> Self {
+        self.stages = self.stages.with_kept_operands();
+        self.kept_operands = Some(operands);
+        self
     }
 
     /// Writes the output, in f32 or the precision's type. `saved` is the first
     /// [workspace](Spec::workspace_sizes), which the backward pass reads.
     pub fn forward(&self, saved: ViewMut<'_>, y: ViewMut<'_>) -> Result<()> {
-        let (Self { device, spec, .. }, batch) = (*self, self.x.shape()[0]);
-        let mut cutter = Cutter::writing(saved, "saved", self.plan().sizes()[0].shape(batch))?;
-        let mut saved = self.plan().saved(batch, &mut |dtype, shape| cutter.take(dtype, shape));
-        let room =
-            [&mut saved.w, &mut saved.s].map(|operand| operand.as_mut().map(ViewMut::reborrow));
-        spec.prepare(device, self.parameters, spec.mask(self.sampling.is_some()), room)?;
-        let operands =
-            self.operands([saved.w, saved.s].map(|operand| operand.map(ViewMut::into_view)));
+        let stages = &self.stages;
+        let batch = self.x.height();
+        let mut cutter = Cutter::writing(saved, "saved", stages.saved_size().shape(batch))?;
+        let saved = stages.cut_saved(batch, &mut |dtype, shape| cutter.take(dtype, shape));
 
-        let mut x = self.x;
-        if let Some((mut y, mask)) = saved.dropped.zip(self.mask()) {
-            device.dropout(Dropout {
-                mask,
-                noise: self.noise(Purpose::Mask),
-                x,
-                y: y.reborrow(),
-            })?;
-            x = y.into_view();
-        }
-        let bias = saved.bias.map_or(Ok(self.parameters.bias), |room| self.sample_bias(room))?;
-        match saved.unpooled.zip(spec.pooling()) {
-            None => self.product(x, operands, bias, saved.kept, y),
-            Some((mut unpooled, pooling)) => {
-                self.product(x, operands, bias, saved.kept, unpooled.reborrow())?;
-                device.max_pool(MaxPool { pooling, x: unpooled.view(), y })
-            }
-        }
-    }
-
-    fn product(
-        &self,
-        x: View<'_>,
-        [w, s]: [View<'_>; 2],
-        bias: Option<View<'_>>,
-        kept: Kept<ViewMut<'_>>,
-        mut y: ViewMut<'_>,
-    ) -> Result<()> {
-        let (device, convolution, activation) =
-            (self.device, self.spec.convolution(), self.spec.activation);
-        let forward = |x: View<'_>, w: View<'_>, sample: Option<Sample<'_>>, y: ViewMut<'_>| {
-            device.forward(Forward { convolution, x, w, bias, sample, activation, y })
+        let x = match stages.mask.zip(saved.masked_input) {
+            Some((mask, masked_input)) => mask.forward(self, masked_input)?,
+            None => self.x,
         };
-        let noise = self.noise(Purpose::Weight);
-        match kept {
-            Kept::Nothing => forward(x, w, None, y),
-            Kept::Lrt { r } => forward(
-                x,
-                w,
-                Some(Sample::Lrt { s, noise: self.noise(Purpose::Activation), r: Some(r) }),
-                y,
-            ),
-            Kept::Shared([mut out, weight_r]) => {
-                device.sample_weights(SampleWeights {
-                    w: Some(w),
-                    s,
-                    noise,
-                    out: out.reborrow(),
-                    weight_r,
-                })?;
-                forward(x, out.view(), None, y)
-            }
-            Kept::Flipout { delta: [mut delta, weight_r], mut signs } => {
-                device.sample_weights(SampleWeights {
-                    w: None,
-                    s,
-                    noise,
-                    out: delta.reborrow(),
-                    weight_r,
-                })?;
-                for (purpose, out) in
-                    [Purpose::InputSigns, Purpose::OutputSigns].into_iter().zip(&mut signs)
-                {
-                    device.fill_noise(FillNoise {
-                        noise: self.noise(purpose),
-                        distribution: Distribution::Sign,
-                        out: out.reborrow(),
-                    })?;
-                }
-                let flips = Flipout {
-                    delta: delta.view(),
-                    input_signs: signs[0].view(),
-                    output_signs: signs[1].view(),
-                };
-                forward(x, w, Some(Sample::Flipout(flips)), y)
-            }
-            Kept::PerExample(None) => {
-                forward(x, w, Some(Sample::PerExample(PerExample { s, noise })), y)
-            }
-            Kept::PerExample(Some(mut room)) => {
-                require!(y.shape()[0] == x.shape()[0], "`y` needs a row for each example");
-                (0..x.shape()[0]).try_for_each(|b| {
-                    self.sample_example(b, [w, s], &mut room)?;
-                    forward(x.rows(b..b + 1), room[0].view(), None, y.reborrow().rows(b..b + 1))
-                })
-            }
-        }
-    }
-
-    /// One example's sample of a convolution's weights. The examples' rows follow one another.
-    pub(super) fn sample_example(
-        &self,
-        example: usize,
-        [w, s]: [View<'_>; 2],
-        [out, weight_r]: &mut [ViewMut<'_>; 2],
-    ) -> Result<()> {
-        let noise = self.noise(Purpose::Weight);
-        let first = (noise.row_offset as usize + example) * w.shape()[0];
-        require!(first < 4 * MAX_DIMENSION, "the examples' weights pass row 2^32 of their noise");
-        let noise = Noise { row_offset: first as u32, ..noise };
-        self.device.sample_weights(SampleWeights {
-            w: Some(w),
-            s,
-            noise,
-            out: out.reborrow(),
-            weight_r: weight_r.reborrow(),
+        let bias = match stages.bias.zip(saved.bias) {
+            Some((bias, saved)) => Some(bias.forward(self, saved)?),
+            None => self.parameters.bias,
+        };
+        stages.tail.forward(self.device, saved.tail, y, |output| {
+            stages.product.forward(self, saved.product, x, bias, output)
         })
     }
 
-    /// All rows share one sample of a noisy bias, whatever the estimator.
-    fn sample_bias<'b>(
-        &self,
-        [mut w, mut s, mut out, weight_r]: [ViewMut<'b>; 4],
-    ) -> Result<Option<View<'b>>> {
-        let Some(posterior) = self.bias_posterior() else { return Ok(None) };
-        let (device, noise) =
-            (self.device.with_precision(Precision::F32)?, self.noise(Purpose::Bias));
-        device.prepare(Prepare {
-            posterior,
-            mask: None,
-            operands: Operands { w: w.reborrow(), s: s.reborrow() },
-        })?;
-        device.sample_weights(SampleWeights {
-            w: Some(w.view()),
-            s: s.view(),
-            noise,
-            out: out.reborrow(),
-            weight_r,
-        })?;
-        Ok(Some(out.into_view()))
+    /// The product's operands: the caller's, or else those that this pass has `made`.
+    pub(super) fn operands<'b>(&'b self, made: Prepared<View<'b>>) -> OperandViews<'b> {
+        self.kept_operands.unwrap_or(made).or_theta(self.parameters.theta)
     }
 
-    pub(super) fn bias_posterior(&self) -> Option<Posterior<'a>> {
-        Some(Posterior {
-            theta: self.parameters.bias?,
-            spread: self.parameters.bias_spread?,
-            variance: Variance::Softplus,
-        })
+    /// The threshold from which this pass leaves a weight out of its mean.
+    pub(super) fn pruning(&self) -> Option<Threshold> {
+        self.spec.mask(self.sampling.is_some())
     }
 
-    pub(super) fn plan(&self) -> Plan<'a> {
-        let estimator = self.sampling.map(|sampling| sampling.estimator);
-        Plan {
-            spec: self.spec,
-            precision: self.device.precision(),
-            estimator,
-            prepared: self.prepared.is_some(),
-        }
-    }
-
-    /// `w` and `s`, given those that the workspace holds. One that is missing is not read.
-    pub(super) fn operands<'b>(&self, saved: [Option<View<'b>>; 2]) -> [View<'b>; 2]
-    where
-        'a: 'b,
-    {
-        self.prepared.unwrap_or(saved).map(|operand| operand.unwrap_or(self.parameters.theta))
-    }
-
+    /// A pass of the mean has no stage that asks for any.
     pub(super) fn noise(&self, purpose: Purpose) -> Noise {
         self.sampling.map(|sampling| sampling.noise(purpose)).unwrap_or_default()
-    }
-
-    pub(super) fn mask(&self) -> Option<Mask<'a>> {
-        match self.spec.method {
-            Method::BinaryDropout { rate } => Some(Mask::Binary { rate }),
-            Method::GaussianDropout { rate } => Some(Mask::Gaussian { rate }),
-            _ => self.parameters.spread.map(|log_alpha| Mask::Learned { log_alpha }),
-        }
     }
 }

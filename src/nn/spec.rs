@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{MAX_WEIGHTS, Method, Parameters, Sharing};
 use crate::error::require;
-use crate::ops::{Convolution, Pooling, Variance, Window};
+use crate::ops::{Convolution, Pooling, Window};
 use crate::{Activation, MAX_DIMENSION, Result, Threshold};
 
 /// How a layer's weights join its inputs to its outputs.
@@ -70,12 +70,11 @@ pub struct Spec {
 impl Spec {
     /// Sparse VD with a bias, and with no activation or pooling.
     pub fn new(connection: Connection) -> Self {
-        let (method, pruning) = Default::default();
         Self {
             connection,
             bias: true,
-            method,
-            pruning,
+            method: Method::default(),
+            pruning: Pruning::default(),
             activation: Activation::Identity,
             pool: None,
         }
@@ -103,6 +102,15 @@ impl Spec {
         self.pooling().map_or(Ok(()), |pooling| pooling.check())
     }
 
+    /// The same layer for images of this height and width. A linear layer stays as it is.
+    pub fn on_image(mut self, [height, width]: [usize; 2]) -> Self {
+        if let Connection::Conv2d(Convolution { input: [_, sides @ ..], .. }) = &mut self.connection
+        {
+            *sides = [height, width];
+        }
+        self
+    }
+
     /// Its convolution, if it is one.
     pub fn convolution(&self) -> Option<Convolution> {
         if let Connection::Conv2d(convolution) = self.connection { Some(convolution) } else { None }
@@ -113,6 +121,13 @@ impl Spec {
         Some(Pooling { input: self.convolution()?.output(), window: self.pool? })
     }
 
+    /// Whether a channel of one value still has that value everywhere after any pooling.
+    #[cfg(feature = "models")]
+    pub(crate) fn pools_constants_unchanged(&self) -> bool {
+        // Dilation can leave a window with padding alone.
+        self.pool.is_none_or(|window| window.padding == [0; 2] || window.dilation == [1; 2])
+    }
+
     /// The weights as a matrix, with a row for each output or output channel.
     pub fn weights(&self) -> [usize; 2] {
         match self.connection {
@@ -121,18 +136,47 @@ impl Spec {
         }
     }
 
-    /// One input's channels, height and width. A linear layer has a channel for each value.
+    /// The weights' rows: the outputs of a linear layer, or a convolution's output channels.
+    pub fn out_channels(&self) -> usize {
+        let [rows, _] = self.weights();
+        rows
+    }
+
+    /// The weights' columns: the terms in the sum that makes one output.
+    pub fn depth(&self) -> usize {
+        let [_, cols] = self.weights();
+        cols
+    }
+
+    /// The number of weights.
+    pub fn weight_count(&self) -> usize {
+        self.out_channels() * self.depth()
+    }
+
+    /// The channels of one input. A linear layer has a channel for each value.
+    pub fn in_channels(&self) -> usize {
+        let [channels, ..] = self.input();
+        channels
+    }
+
+    /// One input's channels, height and width.
     pub fn input(&self) -> [usize; 3] {
-        self.convolution().map_or([self.weights()[1], 1, 1], |convolution| convolution.input)
+        match self.connection {
+            Connection::Linear { inputs, .. } => [inputs, 1, 1],
+            Connection::Conv2d(convolution) => convolution.input,
+        }
     }
 
     /// One output's channels, height and width, after any pooling.
     pub fn output(&self) -> [usize; 3] {
-        self.pooling().map_or(self.unpooled(), |pooling| pooling.output())
+        self.pooling().map_or_else(|| self.product_output(), |pooling| pooling.output())
     }
 
-    pub(crate) fn unpooled(&self) -> [usize; 3] {
-        self.convolution().map_or([self.weights()[0], 1, 1], |convolution| convolution.output())
+    fn product_output(&self) -> [usize; 3] {
+        match self.connection {
+            Connection::Linear { outputs, .. } => [outputs, 1, 1],
+            Connection::Conv2d(convolution) => convolution.output(),
+        }
     }
 
     /// The values in one input.
@@ -145,46 +189,48 @@ impl Spec {
         self.output().iter().product()
     }
 
+    /// The values in one output before any pooling.
+    pub(crate) fn product_outputs(&self) -> usize {
+        self.product_output().iter().product()
+    }
+
     /// The shape of each parameter, as a matrix.
     pub fn shapes(&self) -> Parameters<[usize; 2]> {
-        let theta @ [outputs, _] = self.weights();
-        let spread = self.method.family().map(|_| match self.method {
-            Method::VariationalDropout { alpha: Sharing::Layer, .. } => [1, 1],
-            _ if self.method.drops_units() => [1, self.input()[0]],
-            Method::VariationalDropout { alpha: Sharing::Unit, .. } => [outputs, 1],
-            _ => theta,
+        let meaning = self.method.meaning();
+        let spread = meaning.spread.map(|spread| match spread.sharing {
+            Sharing::Layer => [1, 1],
+            _ if meaning.masks_inputs() => [1, self.in_channels()],
+            Sharing::Unit => [self.out_channels(), 1],
+            Sharing::Weight => self.weights(),
         });
-        let bias = self.bias.then_some([1, outputs]);
-        let bias_spread = bias.filter(|_| matches!(self.method, Method::MeanField { .. }));
-        Parameters { theta, spread, bias, bias_spread }
+        let bias = self.bias.then_some([1, self.out_channels()]);
+        let bias_spread = bias.filter(|_| meaning.spread.is_some_and(|spread| spread.covers_bias));
+        Parameters { theta: self.weights(), spread, bias, bias_spread }
     }
 
     /// The shape of each parameter in a file, as in PyTorch.
     pub fn dimensions(&self) -> Parameters<Vec<usize>> {
-        let mut all = self.shapes().map(|[rows, cols]| vec![rows * cols]);
-        all.theta = self.convolution().map_or(self.weights().into(), |of| {
-            [[of.out_channels, of.group()[1]], of.window.kernel_size].concat()
-        });
-        if !matches!(
-            self.method,
-            Method::VariationalDropout { alpha: Sharing::Layer | Sharing::Unit, .. }
-        ) {
-            all.spread = all.spread.and(Some(all.theta.clone()));
+        let mut dimensions = self.shapes().map(|[rows, cols]| vec![rows * cols]);
+        dimensions.theta = match self.connection {
+            Connection::Linear { inputs, outputs } => vec![outputs, inputs],
+            Connection::Conv2d(convolution) => {
+                let [_, group_inputs] = convolution.group();
+                let [height, width] = convolution.window.kernel_size;
+                vec![convolution.out_channels, group_inputs, height, width]
+            }
+        };
+        if self.method.meaning().spread.is_some_and(|spread| spread.sharing == Sharing::Weight) {
+            dimensions.spread = Some(dimensions.theta.clone());
         }
-        all
+        dimensions
     }
 
     /// The name of each parameter in a file.
     pub fn names(&self) -> Parameters<&'static str> {
         let shapes = self.shapes();
-        let spread = self.method.family().map(|(variance, _)| match variance {
-            Variance::Free => "log_sigma2",
-            Variance::Softplus => "rho",
-            Variance::Tied => "log_alpha",
-        });
         Parameters {
             theta: "weight",
-            spread,
+            spread: self.method.meaning().spread.map(|spread| spread.name),
             bias: shapes.bias.and(Some("bias")),
             bias_spread: shapes.bias_spread.and(Some("bias_rho")),
         }
@@ -192,14 +238,7 @@ impl Spec {
 
     /// Which weights a pass leaves out of its mean.
     pub fn mask(&self, sampled: bool) -> Option<Threshold> {
-        (self.method == Method::SparseVd && (self.pruning.in_training || !sampled))
-            .then_some(self.pruning.threshold)
+        let applies = self.method.meaning().prunes && (self.pruning.in_training || !sampled);
+        applies.then_some(self.pruning.threshold)
     }
-}
-
-/// How many examples go through these layers at a time when nothing is trained: `most`, unless a
-/// layer's values would then pass 64 MiB.
-pub(crate) fn rows_at_once<'a>(specs: impl IntoIterator<Item = &'a Spec>, most: usize) -> usize {
-    let widths = specs.into_iter().map(|spec| spec.inputs().max(spec.unpooled().iter().product()));
-    ((1 << 24) / widths.fold(1, usize::max)).clamp(1, most)
 }

@@ -43,7 +43,8 @@ impl Checker {
             format!("`{name}` is in {}, but the device works in {}", layout.location, self.location)
         } else if !allowed.contains(&layout.dtype) {
             let allowed: Vec<_> = allowed.iter().map(DType::to_string).collect();
-            let (found, allowed) = (layout.dtype, allowed.join(" or "));
+            let found = layout.dtype;
+            let allowed = allowed.join(" or ");
             format!("`{name}` is {found}, but at precision {} it must be {allowed}", self.precision)
         } else {
             return Ok(Operand { op: self.op, name, shape: layout.shape() });

@@ -35,6 +35,16 @@ impl Window {
         self.kernel_size[0] * self.kernel_size[1]
     }
 
+    /// The height and width that it spans, and so the smallest image that needs no padding.
+    pub fn extent(&self) -> [usize; 2] {
+        [0, 1].map(|axis| {
+            self.kernel_size[axis]
+                .saturating_sub(1)
+                .saturating_mul(self.dilation[axis])
+                .saturating_add(1)
+        })
+    }
+
     /// The pixels from its first tap to its last.
     pub(crate) fn reach(&self, axis: usize) -> usize {
         (self.kernel_size[axis] - 1) * self.dilation[axis] + 1

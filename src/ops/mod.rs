@@ -126,7 +126,8 @@ macro_rules! ops {
         impl Device {
             $($(#[$doc])*
             pub fn $name(&self, op: $arguments<'_>) -> Result<()> {
-                let (location, precision) = (self.location(), self.precision);
+                let location = self.location();
+let precision = self.precision;
                 op.check(&Checker { op: stringify!($name), location, precision })?;
                 self.backend.$name(op, precision)
             })+
@@ -251,6 +252,18 @@ impl Device {
     /// A tensor of zeros.
     pub fn zeros(&self, dtype: DType, shape: [usize; 2]) -> Result<Tensor> {
         Tensor::new(dtype, shape, self.tensor_bytes.clone(), |bytes| self.backend.allocate(bytes))
+    }
+
+    /// Waits for the device, and returns an f32 matrix row by row.
+    #[cfg(feature = "models")]
+    pub(crate) fn read(&self, matrix: crate::View<'_>) -> Result<Vec<f32>> {
+        if self.location() == Location::Host {
+            let rows = (0..matrix.height()).map(|row| matrix.row::<f32>(row));
+            return Ok(Vec::from_iter(rows).concat());
+        }
+        let mut copy = self.zeros(DType::F32, matrix.shape())?;
+        self.convert(Convert { from: matrix, to: copy.view_mut() })?;
+        copy.to_vec()
     }
 
     /// A copy of a row-major slice.

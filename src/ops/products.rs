@@ -122,8 +122,8 @@ impl Layer {
             weights.is(rows, cols)?;
             let images = [convolution.input, convolution.output()];
             widths = images.map(|image| Extent::fixed(image.iter().product()));
-            let (batch, pixels) =
-                (input.rows().size(), images.map(|[_, height, width]| height * width));
+            let batch = input.rows().size();
+            let pixels = images.map(|[_, height, width]| height * width);
             if batch * pixels[0].max(pixels[1]) > MAX_DIMENSION {
                 return check
                     .fail(format!("{batch} such images pass {MAX_DIMENSION} pixels a channel"));
@@ -178,7 +178,8 @@ impl Layer {
 
 impl Forward<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let (w, x) = (check.input("w", self.w.layout())?, check.input("x", self.x.layout())?);
+        let w = check.input("w", self.w.layout())?;
+        let x = check.input("x", self.x.layout())?;
         let layer =
             Layer::new(check, self.convolution, [x, w, check.output("y", self.y.layout())?])?;
         if let Some(bias) = &self.bias {
@@ -222,7 +223,8 @@ pub struct BackwardInput<'a> {
 
 impl BackwardInput<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let (w, x) = (check.input("w", self.w.layout())?, check.input("x", self.x.layout())?);
+        let w = check.input("w", self.w.layout())?;
+        let x = check.input("x", self.x.layout())?;
         let layer =
             Layer::new(check, self.convolution, [x, w, check.input("g", self.g.layout())?])?;
         check.output("dx", self.dx.layout())?.is_like(x)?;
@@ -255,7 +257,8 @@ pub struct BackwardWeight<'a> {
 
 impl BackwardWeight<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let (dw, x) = (check.f32("dw", self.dw.layout())?, check.input("x", self.x.layout())?);
+        let dw = check.f32("dw", self.dw.layout())?;
+        let x = check.input("x", self.x.layout())?;
         let layer =
             Layer::new(check, self.convolution, [x, dw, check.input("g", self.g.layout())?])?;
         if let Some(ds) = &self.ds {
@@ -295,7 +298,8 @@ impl BackwardUpdate<'_> {
     }
 
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let (theta, x) = (self.update.check(check)?, check.input("x", self.x.layout())?);
+        let theta = self.update.check(check)?;
+        let x = check.input("x", self.x.layout())?;
         let layer = Layer::new(check, None, [x, theta, check.input("g", self.g.layout())?])?;
         if let Some(bias) = &self.bias {
             bias.check(check, "bias", self.update.step)?.is_vector(theta.rows())?;

@@ -85,10 +85,9 @@ impl SampleOutputs<'_> {
         if let Some(variance) = &self.variance {
             check.f32("variance", variance.layout())?.is_like(mean)?;
         }
-        let (y, [rows, batch]) = (
-            check.f32("y", self.y.layout())?.has_cols(mean.cols())?,
-            [self.y.shape()[0], self.mean.shape()[0]],
-        );
+        let y = check.f32("y", self.y.layout())?.has_cols(mean.cols())?;
+        let rows = self.y.shape()[0];
+        let batch = self.mean.shape()[0];
         require!(
             rows.is_multiple_of(batch),
             "{}: the {rows} rows of `y` are no multiple of the {batch} of `mean`",

@@ -67,7 +67,8 @@ impl SparseForward<'_> {
     }
 
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let (x, count) = (check.f32("x", self.x.layout())?, self.layers.len());
+        let x = check.f32("x", self.x.layout())?;
+        let count = self.layers.len();
         require!(
             count <= Self::MAX_LAYERS && x.cols().size() > 0,
             "{}: it takes some inputs, and at most {} layers",
@@ -82,8 +83,8 @@ impl SparseForward<'_> {
         for (index, layer) in self.layers.iter().enumerate() {
             layer.convolution.check()?;
             layer.pooling().map_or(Ok(()), |pooling| pooling.check())?;
-            let (outputs, inputs) =
-                (layer.convolution.out_channels, layer.convolution.input.iter().product::<usize>());
+            let outputs = layer.convolution.out_channels;
+            let inputs = layer.convolution.input.iter().product::<usize>();
             if inputs != width || layer.convolution.weights()[1] > MAX_DIMENSION {
                 return check
                     .fail(format!("layer {index} takes {inputs} values, but is given {width}"));

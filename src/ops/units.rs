@@ -137,7 +137,8 @@ pub struct MaxPool<'a> {
 
 impl MaxPool<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let (x, y) = (check.output("x", self.x.layout())?, check.output("y", self.y.layout())?);
+        let x = check.output("x", self.x.layout())?;
+        let y = check.output("y", self.y.layout())?;
         check_pooling(self.pooling, x, y)
     }
 }
@@ -157,7 +158,8 @@ pub struct MaxPoolBackward<'a> {
 
 impl MaxPoolBackward<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let (x, g) = (check.output("x", self.x.layout())?, check.output("g", self.g.layout())?);
+        let x = check.output("x", self.x.layout())?;
+        let g = check.output("g", self.g.layout())?;
         check.output("dx", self.dx.layout())?.is_like(x)?;
         check_pooling(self.pooling, x, g)
     }
@@ -175,7 +177,17 @@ pub struct Sum<'a> {
     pub out: ViewMut<'a>,
 }
 
-impl Sum<'_> {
+impl<'a> Sum<'a> {
+    /// `out = left ⊙ right`: a sum of one term each, as all three have one shape.
+    pub fn product(left: View<'a>, right: View<'a>, out: ViewMut<'a>) -> Self {
+        Self { values: left, factors: Some(right), out }
+    }
+
+    /// `out = 0`: a sum of no terms.
+    pub fn zero(out: ViewMut<'a>) -> Self {
+        Self { values: out.without_columns(), factors: None, out }
+    }
+
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
         let values = check.f32("values", self.values.layout())?;
         if let Some(factors) = &self.factors {

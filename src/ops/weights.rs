@@ -73,8 +73,8 @@ impl<'a> Posterior<'a> {
 
     fn check(&self, check: &Checker, mask: Option<Threshold>) -> Result<Operand> {
         let theta = check.f32("theta", self.theta.layout())?;
-        let (spread, tied) =
-            (check.f32("spread", self.spread.layout())?, self.variance == Variance::Tied);
+        let spread = check.f32("spread", self.spread.layout())?;
+        let tied = self.variance == Variance::Tied;
         require!(!tied || mask.is_none(), "{}: a tied variance takes no mask", check.op);
         if tied && spread.cols().size() == 1 {
             spread.divides(theta)

@@ -5,7 +5,7 @@ mod schedule;
 pub use schedule::{RateSchedule, Span, WarmUp};
 
 use crate::error::require;
-use crate::nn::{Arrived, Moments, Parameters, Stepping};
+use crate::nn::{OptimizerState, Parameters, Stepping};
 use crate::ops::Update;
 use crate::{Result, Rule, Sequential, Step, Tape, View, ViewMut};
 
@@ -31,21 +31,18 @@ pub struct Optimizer {
     rule: Rule,
     weight_decay: f32,
     pub(crate) steps: u64,
-    pub(crate) layers: Vec<Parameters<Moments>>,
-    pub(crate) noise: Option<Moments>,
+    pub(crate) layers: Vec<Parameters<OptimizerState>>,
+    pub(crate) noise: Option<OptimizerState>,
 }
 
 impl Optimizer {
     /// Zeroed state for a model.
     pub fn new(model: &Sequential, rule: Rule) -> Result<Self> {
         rule.check()?;
-        let moments = |shape| Moments::new(model.device(), shape, rule);
-        let layers = model
-            .layers
-            .iter()
-            .map(|layer| layer.spec().shapes().try_map(moments))
-            .collect::<Result<_>>()?;
-        let noise = model.learns_noise().then(|| moments([1, model.outputs()])).transpose()?;
+        let state = |shape| OptimizerState::new(model.device(), shape, rule);
+        let layers = model.layers.iter().map(|layer| layer.spec().shapes().try_map(state));
+        let layers = layers.collect::<Result<_>>()?;
+        let noise = model.learns_noise().then(|| state([1, model.outputs()])).transpose()?;
         Ok(Self { rule, weight_decay: 0.0, steps: 0, layers, noise })
     }
 
@@ -66,12 +63,13 @@ impl Optimizer {
 
     /// Steps a model along the gradients on a tape, which it uses up.
     pub fn step(&mut self, model: &mut Sequential, tape: &mut Tape, rates: Rates) -> Result<()> {
-        let (how, all) = (self.next_step(model, rates)?, tape.spend_gradients(model)?);
-        for ((layer, moments), gradients) in model.layers.iter_mut().zip(&mut self.layers).zip(all)
-        {
-            layer.step(gradients, moments, how)?;
+        let stepping = self.next_step(model, rates)?;
+        let gradients = tape.spend_gradients(model)?;
+        let layers = model.layers.iter_mut().zip(&mut self.layers);
+        for ((layer, state), gradients) in layers.zip(gradients) {
+            layer.step(gradients, state, stepping)?;
         }
-        self.finish(model, tape, how.step)
+        self.finish(model, tape, stepping.step)
     }
 
     /// [`Tape::backward`] and [`step`](Self::step) in one. A linear layer of Sparse VD never stores
@@ -84,45 +82,35 @@ impl Optimizer {
         dx: Option<ViewMut<'_>>,
         rates: Rates,
     ) -> Result<()> {
-        let how = self.next_step(model, rates)?;
-        tape.backward_with(model, x, dx, |index, layer, arrived| match arrived {
-            Arrived::Fused(operands, trace) => {
-                layer.backward_update(operands, trace, &mut self.layers[index], how)
-            }
-            Arrived::Gradients(gradients) => layer.step(gradients, &mut self.layers[index], how),
-        })?;
-        self.finish(model, tape, how.step)
+        let stepping = self.next_step(model, rates)?;
+        tape.backward_and_step(model, x, dx, &mut self.layers, stepping)?;
+        self.finish(model, tape, stepping.step)
     }
 
     /// Checks everything that could stop a step half way.
     fn next_step(&self, model: &Sequential, rates: Rates) -> Result<Stepping> {
         let Rates { learning_rate, kl_weight } = rates;
         require!((0.0..=MAX_KL_WEIGHT).contains(&kl_weight), "the KL weight cannot be {kl_weight}");
-        let shapes =
-            self.layers.iter().map(|all| all.as_ref().map(|moments| moments.first.shape()));
+        let shapes = self.layers.iter().map(|layer| layer.as_ref().map(OptimizerState::shape));
         require!(
             shapes.eq(model.layers.iter().map(|layer| layer.spec().shapes()))
                 && self.noise.is_some() == model.learns_noise(),
             "the optimiser was made for another model"
         );
         let step = Step { rule: self.rule, learning_rate, index: self.steps };
-        step.check().map(|()| Stepping {
-            step,
-            kl_weight: kl_weight as f32,
-            weight_decay: self.weight_decay,
-        })
+        step.check()?;
+        Ok(Stepping { step, kl_weight: kl_weight as f32, weight_decay: self.weight_decay })
     }
 
+    /// Steps the likelihood's noise, and counts the step.
     fn finish(&mut self, model: &mut Sequential, tape: &Tape, step: Step) -> Result<()> {
         let device = model.device().clone();
-        if let (Some(moments), Some(value), Some(gradient)) =
-            (&mut self.noise, &mut model.log_variance, tape.noise_gradient())
+        if let Some(state) = &mut self.noise
+            && let Some(log_variance) = &mut model.log_variance
+            && let Some(gradient) = tape.noise_gradient()
         {
-            device.update(Update::plain(
-                moments.of(value),
-                gradient,
-                Step { learning_rate: NOISE_PACE * step.learning_rate, ..step },
-            ))?;
+            let step = Step { learning_rate: NOISE_PACE * step.learning_rate, ..step };
+            device.update(Update::plain(state.with_value(log_variance), gradient, step))?;
         }
         self.steps += 1;
         model.provenance = None;

@@ -73,7 +73,8 @@ impl WarmUp {
     /// β at a step, counted from 0, in a run of `steps`.
     pub fn beta(self, step: u64, steps: u64) -> f64 {
         let length = |span: Span| (span.fraction * steps as f64).max(span.min_steps as f64);
-        let (elapsed, ramp) = (step as f64 - length(self.hold), length(self.ramp));
+        let elapsed = step as f64 - length(self.hold);
+        let ramp = length(self.ramp);
         if elapsed >= ramp { 1.0 } else { (elapsed / ramp).max(0.0) }
     }
 

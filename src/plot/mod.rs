@@ -72,8 +72,9 @@ pub struct Panel {
 
 /// A page of panels, three to a row.
 pub fn render(heading: &str, panels: Vec<Panel>) -> Result<String> {
-    let (mut svg, across, down) =
-        (String::new(), panels.len().clamp(1, ACROSS), panels.len().div_ceil(ACROSS).max(1));
+    let mut svg = String::new();
+    let across = panels.len().clamp(1, ACROSS);
+    let down = panels.len().div_ceil(ACROSS).max(1);
     let draw = |svg: &mut String| -> Drawn {
         let page = SVGBackend::with_string(
             svg,
@@ -97,10 +98,8 @@ impl Panel {
         });
         let [x, y] = [0, 1].map(|axis| {
             let values = self.series.iter().flat_map(|own| &own.points).map(|&(x, y)| [x, y][axis]);
-            let (least, most) = (
-                values.clone().reduce(f64::min).unwrap_or(1.0),
-                values.reduce(f64::max).unwrap_or(1.0),
-            );
+            let least = values.clone().reduce(f64::min).unwrap_or(1.0);
+            let most = values.reduce(f64::max).unwrap_or(1.0);
             let margin = if most > least { 0.04 * (most - least) } else { 1.0 };
             if self.log[axis] { least / 1.5..most * 1.5 } else { least - margin..most + margin }
         });
@@ -121,7 +120,8 @@ impl Panel {
             .light_line_style(BLACK.mix(0.02))
             .bold_line_style(BLACK.mix(0.1))
             .draw()?;
-        let (mut lines, has_legend) = (0, self.series.iter().any(|own| !own.label.is_empty()));
+        let mut lines = 0;
+        let has_legend = self.series.iter().any(|own| !own.label.is_empty());
         for Series { label, mark, points } in self.series {
             let colour = if matches!(mark, Mark::Line | Mark::Area) {
                 COLOURS[lines % COLOURS.len()]

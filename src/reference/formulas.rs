@@ -11,7 +11,8 @@ pub fn philox(mut counter: [u32; 4], mut key: [u32; 2]) -> [u32; 4] {
     for _ in 0..PHILOX_ROUNDS {
         let a = u64::from(PHILOX_MULTIPLIERS[0]) * u64::from(counter[0]);
         let b = u64::from(PHILOX_MULTIPLIERS[1]) * u64::from(counter[2]);
-        let (a_high, b_high) = ((a >> 32) as u32, (b >> 32) as u32);
+        let a_high = (a >> 32) as u32;
+        let b_high = (b >> 32) as u32;
         counter = [b_high ^ counter[1] ^ key[0], b as u32, a_high ^ counter[3] ^ key[1], a as u32];
         key = [0, 1].map(|i| key[i].wrapping_add(PHILOX_KEY_STEPS[i]));
     }
@@ -161,7 +162,8 @@ impl Weight {
 
     /// Its KL divergence from a prior.
     pub fn kl(self, prior: Prior) -> f64 {
-        let ([theta, log, _], [c0, c1, c2, c3]) = (self.free(), KL_CUBIC);
+        let [theta, log, _] = self.free();
+        let [c0, c1, c2, c3] = KL_CUBIC;
         let s = log.exp();
         match prior {
             Prior::LogUniform => kl(theta, log),
@@ -176,7 +178,8 @@ impl Weight {
 
     /// The gradients of `factor` times that divergence.
     pub fn kl_gradients(self, prior: Prior, factor: f64) -> [f64; 2] {
-        let ([theta, log, slope], [_, c1, c2, c3]) = (self.free(), KL_CUBIC);
+        let [theta, log, slope] = self.free();
+        let [_, c1, c2, c3] = KL_CUBIC;
         let s = log.exp();
         let [d_theta, d_log] = match prior {
             Prior::LogUniform => kl_gradients(theta, log),
@@ -197,13 +200,15 @@ impl Weight {
 
 /// One weight's KL divergence from the log-uniform prior, by Molchanov's fit.
 pub fn kl(theta: f64, log_sigma2: f64) -> f64 {
-    let ([k1, k2, k3], log_alpha) = (KL_FIT, log_alpha(theta, log_sigma2));
+    let [k1, k2, k3] = KL_FIT;
+    let log_alpha = log_alpha(theta, log_sigma2);
     k1 * sigmoid(-k2 - k3 * log_alpha) + 0.5 * (-log_alpha).exp().ln_1p()
 }
 
 /// The derivatives of [`kl`] with respect to `theta` and `log_sigma2`.
 pub fn kl_gradients(theta: f64, log_sigma2: f64) -> [f64; 2] {
-    let ([k1, k2, k3], log_alpha) = (KL_FIT, log_alpha(theta, log_sigma2));
+    let [k1, k2, k3] = KL_FIT;
+    let log_alpha = log_alpha(theta, log_sigma2);
     let fit = sigmoid(-k2 - k3 * log_alpha);
     let slope = -k1 * k3 * fit * (1.0 - fit) - 0.5 * sigmoid(-log_alpha);
     [if theta == 0.0 { 0.0 } else { -2.0 * slope / theta }, slope]

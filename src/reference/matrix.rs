@@ -56,8 +56,8 @@ impl Matrix {
     /// Sums over all rows if `shape` has one, and over equal runs of columns.
     pub(super) fn summed(&self, shape: [usize; 2]) -> Self {
         Self::from_fn(shape, |i, j| {
-            let (rows, run) =
-                (if shape[0] == 1 { 0..self.shape[0] } else { i..i + 1 }, self.shape[1] / shape[1]);
+            let rows = if shape[0] == 1 { 0..self.shape[0] } else { i..i + 1 };
+            let run = self.shape[1] / shape[1];
             rows.flat_map(|i| &self.row(i)[j * run..][..run]).fold(0.0, |sum, value| sum + value)
         })
     }

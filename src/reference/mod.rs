@@ -31,7 +31,8 @@ fn for_weights(
     pair: impl Fn(Weight, [usize; 2]) -> [f64; 2],
 ) -> [Matrix; 2] {
     let [theta, spread] = [posterior.theta, posterior.spread].map(Matrix::read);
-    let ([rows, cols], variance) = (spread.shape(), posterior.variance);
+    let [rows, cols] = spread.shape();
+    let variance = posterior.variance;
     let weight =
         |i, j| Weight { theta: theta[[i, j]], spread: spread[[i % rows, j % cols]], variance };
     [0, 1].map(|which| Matrix::from_fn(theta.shape(), |i, j| pair(weight(i, j), [i, j])[which]))
@@ -64,10 +65,8 @@ fn step_posterior(
 ) {
     let before = Posterior::free(update.theta.value.view(), update.log_sigma2.value.view());
     let [d_theta, d_log_sigma2] = for_weights(before, |weight, at| {
-        let (data, kl) = (
-            gradients(weight, [given[0][at], given[1][at]]),
-            weight.kl_gradients(Prior::LogUniform, update.kl_weight.into()),
-        );
+        let data = gradients(weight, [given[0][at], given[1][at]]);
+        let kl = weight.kl_gradients(Prior::LogUniform, update.kl_weight.into());
         [data[0] + kl[0], data[1] + kl[1]]
     });
     let theta = optimise(update.theta, &d_theta, update.step);
@@ -138,7 +137,8 @@ impl Backend for Reference {
     }
 
     fn backward_update(&self, op: BackwardUpdate<'_>, precision: Precision) -> Result<()> {
-        let (map, mask) = (Map { convolution: None, precision }, op.update.mask);
+        let map = Map { convolution: None, precision };
+        let mask = op.update.mask;
         let [dw, ds, db] = products::weight_gradients([op.g, op.x, op.s()?], op.sampled, map);
         if let Some(bias) = op.bias {
             optimise(bias, &db, op.update.step);
@@ -148,7 +148,8 @@ impl Backend for Reference {
     }
 
     fn kl(&self, op: Kl<'_>, _: Precision) -> Result<()> {
-        let (of, factor) = (op.divergence, f64::from(op.divergence.factor));
+        let of = op.divergence;
+        let factor = f64::from(op.divergence.factor);
         let terms = for_weights(of.posterior, |weight, _| {
             [factor * weight.kl(of.prior), f64::from(!weight.is_pruned(op.mask))]
         });
@@ -166,7 +167,8 @@ impl Backend for Reference {
     }
 
     fn update(&self, op: Update<'_>, _: Precision) -> Result<()> {
-        let (decay, ceiling) = (f64::from(op.weight_decay), f64::from(op.ceiling));
+        let decay = f64::from(op.weight_decay);
+        let ceiling = f64::from(op.ceiling);
         let gradient = Matrix::read(op.gradient)
             .zip(&Matrix::read(op.parameter.value.view()), |g, value| g + decay * value);
         let values = optimise(op.parameter, &gradient, op.step);
@@ -216,7 +218,8 @@ impl Backend for Reference {
     }
 
     fn sample_weights(&self, op: SampleWeights<'_>, _: Precision) -> Result<()> {
-        let (w, s) = (op.w.map(Matrix::read), Matrix::read(op.s));
+        let w = op.w.map(Matrix::read);
+        let s = Matrix::read(op.s);
         let mean = |i, j| w.as_ref().map_or(0.0, |w| w[[i, j]]);
         let draw = |i, j| formulas::sample(mean(i, j), s[[i, j]], formulas::normal(op.noise, i, j));
         fill(op.out, |i, j| draw(i, j).0);
@@ -225,7 +228,8 @@ impl Backend for Reference {
     }
 
     fn sample_outputs(&self, op: SampleOutputs<'_>, _: Precision) -> Result<()> {
-        let (mean, variance) = (Matrix::read(op.mean), op.variance.map(Matrix::read));
+        let mean = Matrix::read(op.mean);
+        let variance = op.variance.map(Matrix::read);
         fill(op.y, |i, j| {
             let at = [i % mean.shape()[0], j];
             let noisy = variance

@@ -14,12 +14,16 @@ pub(super) struct Map {
 /// Every way in which a weight `[n, k]` joins an input to an output, as `[output, n, k, input]`.
 fn links(convolution: Convolution) -> Vec<[usize; 4]> {
     let Convolution { input: [_, height, width], window, .. } = convolution;
-    let ([channels, down, across], [outputs, inputs]) = (convolution.output(), convolution.group());
+    let [channels, down, across] = convolution.output();
+    let [outputs, inputs] = convolution.group();
     let mut links = Vec::new();
     for output in 0..channels * down * across {
-        let (n, y, x) = (output / (down * across), output / across % down, output % across);
+        let n = output / (down * across);
+        let y = output / across % down;
+        let x = output % across;
         for k in 0..convolution.weights()[1] {
-            let (channel, tap) = (n / outputs * inputs + k / window.taps(), k % window.taps());
+            let channel = n / outputs * inputs + k / window.taps();
+            let tap = k % window.taps();
             let y = window.pixel(0, [y, tap / window.kernel_size[1]], height);
             let x = window.pixel(1, [x, tap % window.kernel_size[1]], width);
             links.extend(y.zip(x).map(|(y, x)| [output, n, k, (channel * height + y) * width + x]));
@@ -36,7 +40,8 @@ impl Map {
         shape: [usize; 2],
         term: impl Fn(usize, [usize; 4]) -> ([usize; 2], f64),
     ) -> Matrix {
-        let (mut sums, links) = (vec![0.0; shape[0] * shape[1]], links(convolution));
+        let mut sums = vec![0.0; shape[0] * shape[1]];
+        let links = links(convolution);
         for ([i, j], value) in (0..batch)
             .flat_map(|b| links.iter().map(move |&link| (b, link)))
             .map(|(b, link)| term(b, link))
@@ -96,8 +101,8 @@ impl Map {
     }
 
     fn normal(self, noise: Noise, b: usize, col: usize) -> f64 {
-        let (channel, group) =
-            (col / self.positions(), self.convolution.map_or(usize::MAX, |of| of.group()[0]));
+        let channel = col / self.positions();
+        let group = self.convolution.map_or(usize::MAX, |of| of.group()[0]);
         let row = (noise.row_offset as usize + b) * self.positions() + col % self.positions();
         formulas::group_normal(noise, row, channel / group, channel % group)
     }
@@ -118,7 +123,9 @@ fn weight_noise(each: PerExample<'_>) -> impl Fn(usize, usize, usize) -> (f64, f
 pub(super) fn forward(op: Forward<'_>, precision: Precision) {
     let per_example = matches!(op.sample, Some(Sample::PerExample(_)));
     let map = Map { convolution: op.convolution, precision }.exact_if(per_example);
-    let (x, bias, shape) = (Matrix::read(op.x), op.bias.map(Matrix::read), op.y.shape());
+    let x = Matrix::read(op.x);
+    let bias = op.bias.map(Matrix::read);
+    let shape = op.y.shape();
     let mean = map.apply(&x, &Matrix::read(op.w));
     let noise = match op.sample {
         None => mean.map(|_| 0.0),
@@ -185,7 +192,8 @@ pub(super) fn weight_gradients(
 ) -> [Matrix; 3] {
     let map = map.exact_if(matches!(sampled, Sampled::PerExample(_)));
     let [g, x] = [g, x].map(Matrix::read);
-    let (dw, batch) = (map.over_batch(&g, &x), 0..g.shape()[0]);
+    let dw = map.over_batch(&g, &x);
+    let batch = 0..g.shape()[0];
     let ds = match sampled {
         Sampled::Mean => dw.map(|_| 0.0),
         Sampled::Lrt { r } => map.of_noise().over_batch(&times(&g, r), &x.map(|x| x * x)),

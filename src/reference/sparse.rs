@@ -19,7 +19,8 @@ fn weights(layer: &SparseLayer<'_>) -> Matrix {
 }
 
 pub(super) fn forward(op: SparseForward<'_>) {
-    let (mut x, [batch, width]) = (Matrix::read(op.x), op.x.shape());
+    let mut x = Matrix::read(op.x);
+    let [batch, width] = op.x.shape();
     if let Some(inputs) = op.inputs.map(Matrix::read) {
         x = Matrix::from_fn([batch, inputs.shape()[1]], |b, j| {
             x[[b, (inputs[[0, j]] as usize).min(width - 1)]]
@@ -28,7 +29,8 @@ pub(super) fn forward(op: SparseForward<'_>) {
     for layer in op.layers {
         let sums = Map { convolution: Some(layer.convolution), precision: Precision::F32 }
             .apply(&x, &weights(layer));
-        let (bias, positions) = (Matrix::read(layer.bias), layer.convolution.positions());
+        let bias = Matrix::read(layer.bias);
+        let positions = layer.convolution.positions();
         x = Matrix::from_fn(sums.shape(), |b, j| {
             formulas::activate(layer.activation, sums[[b, j]] + bias[[0, j / positions]])
         });

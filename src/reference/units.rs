@@ -30,8 +30,8 @@ pub(super) fn dropout(op: Dropout<'_>) {
 }
 
 pub(super) fn dropout_backward(op: DropoutBackward<'_>) {
-    let ([factors, log_alpha], [x, g]) =
-        (factors(op.mask, op.noise, op.x.shape()), [op.x, op.g].map(Matrix::read));
+    let [factors, log_alpha] = factors(op.mask, op.noise, op.x.shape());
+    let [x, g] = [op.x, op.g].map(Matrix::read);
     fill(op.dx, |i, j| {
         formulas::activate_backward(op.input_activation, x[[i, j]], g[[i, j]] * factors[[i, j]])
     });
@@ -44,7 +44,8 @@ pub(super) fn dropout_backward(op: DropoutBackward<'_>) {
 
 /// The input that wins an output's window. Dilation can leave a window with padding alone.
 pub(super) fn winner(pooling: Pooling, image: &[f64], output: usize) -> Option<usize> {
-    let ([_, height, width], [_, down, across]) = (pooling.input, pooling.output());
+    let [_, height, width] = pooling.input;
+    let [_, down, across] = pooling.output();
     let plane = output / (down * across) * height * width;
     let places =
         pooling.covered([output / across % down, output % across]).map(|place| plane + place);
@@ -78,10 +79,8 @@ pub(super) fn score(op: Score<'_>) {
     // A row's shares of its loss, its error, and the gradients of its outputs and their noise.
     let terms = |i: usize| -> Vec<[f64; 4]> {
         let row = outputs.row(i);
-        let (total, best) = (
-            formulas::log_sum_exp(row),
-            (0..width).fold(0, |best, j| if row[j] > row[best] { j } else { best }),
-        );
+        let total = formulas::log_sum_exp(row);
+        let best = (0..width).fold(0, |best, j| if row[j] > row[best] { j } else { best });
         let term = |(j, &y): (usize, &f64)| match op.loss {
             Loss::CrossEntropy => {
                 let label = targets[[i, 0]] as usize;
@@ -99,9 +98,10 @@ pub(super) fn score(op: Score<'_>) {
                 [formulas::softplus(y) - y * target, error, formulas::sigmoid(y) - target, 0.0]
             }
             Loss::SquaredError => {
-                let (residual, log) =
-                    (y - targets[[i, j]], log_variance.as_ref().map(|log| log[[0, j]]));
-                let (square, variance) = (residual * residual, log.map_or(1.0, f64::exp));
+                let residual = y - targets[[i, j]];
+                let log = log_variance.as_ref().map(|log| log[[0, j]]);
+                let square = residual * residual;
+                let variance = log.map_or(1.0, f64::exp);
                 let constant = log.map_or(0.0, |log| log + std::f64::consts::TAU.ln());
                 [
                     0.5 * (square / variance + constant),

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use super::{Pruned, PrunedLayer, Weights};
 use crate::Result;
-use crate::io::{Metadata, ModelFile, Origin, of_specs, to_specs};
+use crate::io::{Metadata, ModelFile, Origin, PlacedLayer, of_specs, to_specs};
 
-const AFFINE: [&str; 2] = ["preprocessing.offset", "preprocessing.scale"];
+const OFFSET: &str = "preprocessing.offset";
+const SCALE: &str = "preprocessing.scale";
 
 impl Pruned {
     /// Its file, not yet written.
@@ -17,7 +18,7 @@ impl Pruned {
             features: self.features,
             weights: self.layers.iter().map(|layer| layer.original).collect(),
         });
-        let mut metadata = Metadata {
+        let metadata = Metadata {
             architecture,
             likelihood: self.likelihood.clone(),
             preprocessing: self.preprocessing.clone(),
@@ -25,14 +26,12 @@ impl Pruned {
             pruned,
             ..Metadata::default()
         };
-        // As text, these would be the larger part of a small file.
-        let affine = metadata
-            .preprocessing
-            .as_mut()
-            .map(|own| [&mut own.offset, &mut own.scale].map(std::mem::take));
         let mut file = ModelFile { path: path.into(), metadata, ..ModelFile::default() };
-        for (name, values) in AFFINE.into_iter().zip(affine.into_iter().flatten()) {
-            file.insert(name.into(), &[self.features], values);
+        // As text, these would be the larger part of a small file.
+        if let Some(mut preprocessing) = file.metadata.preprocessing.take() {
+            file.insert(OFFSET.into(), &[self.features], std::mem::take(&mut preprocessing.offset));
+            file.insert(SCALE.into(), &[self.features], std::mem::take(&mut preprocessing.scale));
+            file.metadata.preprocessing = Some(preprocessing);
         }
         file.insert_indices("inputs".into(), &self.inputs);
         for (layer, place) in self.layers.iter().zip(places) {
@@ -73,13 +72,13 @@ impl Pruned {
             return Err(file.problem("it does not give the original size of each layer"));
         }
         let mut layers = Vec::new();
-        for ((spec, place), original) in specs.into_iter().zip(origin.weights) {
+        for (PlacedLayer { spec, place }, original) in specs.into_iter().zip(origin.weights) {
             let name = |part: &str| format!("{place}.{part}");
             let weights = if file.tensors.contains_key(&name("weight")) {
                 Weights::Dense(file.take(&name("weight"), &spec.dimensions().theta)?)
             } else {
-                let (offsets, columns) =
-                    (file.take_indices(&name("offsets"))?, file.take_indices(&name("columns"))?);
+                let offsets = file.take_indices(&name("offsets"))?;
+                let columns = file.take_indices(&name("columns"))?;
                 Weights::Sparse {
                     values: file.take(&name("values"), &[columns.len()])?,
                     offsets,
@@ -90,16 +89,14 @@ impl Pruned {
                 spec,
                 original,
                 weights,
-                bias: file.take(&name("bias"), &[spec.weights()[0]])?,
+                bias: file.take(&name("bias"), &[spec.out_channels()])?,
             });
         }
         let Metadata { mut preprocessing, likelihood, provenance, .. } =
             std::mem::take(&mut file.metadata);
-        if let Some(own) = &mut preprocessing {
-            (own.offset, own.scale) = (
-                file.take(AFFINE[0], &[origin.features])?,
-                file.take(AFFINE[1], &[origin.features])?,
-            );
+        if let Some(preprocessing) = &mut preprocessing {
+            preprocessing.offset = file.take(OFFSET, &[origin.features])?;
+            preprocessing.scale = file.take(SCALE, &[origin.features])?;
         }
         let model = Self {
             features: origin.features,

@@ -70,15 +70,17 @@ impl PrunedLayer {
         };
         let [outputs, depth] = self.spec.weights();
         let mut dense = crate::memory::try_zeroed(outputs * depth)?;
-        for (row, range) in dense.chunks_mut(depth).zip(offsets.windows(2)) {
-            (range[0] as usize..range[1] as usize)
-                .for_each(|at| row[columns[at] as usize] = values[at]);
+        for (row, &[start, end]) in dense.chunks_mut(depth).zip(offsets.array_windows()) {
+            for at in start as usize..end as usize {
+                row[columns[at] as usize] = values[at];
+            }
         }
         Ok(dense)
     }
 
     fn check(&self) -> Result<()> {
-        let ([outputs, depth], values) = (self.spec.weights(), self.values());
+        let [outputs, depth] = self.spec.weights();
+        let values = self.values();
         require!(
             self.bias.len() == outputs,
             "it has {outputs} outputs, but {} biases",
@@ -88,10 +90,11 @@ impl PrunedLayer {
             values.iter().chain(&self.bias).all(|value| value.is_finite()),
             "a weight or a bias is not finite"
         );
+        let [original_outputs, original_depth] = self.original;
         require!(
-            self.original[0]
-                .checked_mul(self.original[1])
-                .is_some_and(|all| all >= outputs * depth),
+            original_outputs
+                .checked_mul(original_depth)
+                .is_some_and(|count| count >= outputs * depth),
             "it is larger than it was before pruning"
         );
         let Weights::Sparse { offsets, columns, .. } = &self.weights else {
@@ -112,11 +115,14 @@ impl PrunedLayer {
             offsets.len(),
             values.len()
         );
-        for (row, range) in offsets.windows(2).enumerate() {
-            let own = &columns[range[0] as usize..range[1] as usize];
-            require!(own.is_sorted_by(|a, b| a < b), "the columns of row {row} are out of order");
+        for (row, &[start, end]) in offsets.array_windows().enumerate() {
+            let of_row = &columns[start as usize..end as usize];
             require!(
-                own.last().is_none_or(|&last| (last as usize) < depth),
+                of_row.is_sorted_by(|a, b| a < b),
+                "the columns of row {row} are out of order"
+            );
+            require!(
+                of_row.last().is_none_or(|&last| (last as usize) < depth),
                 "a column of row {row} is out of range: there are {depth}"
             );
         }
@@ -144,7 +150,8 @@ impl Pruned {
                 .check()
                 .map_err(|error| crate::Error::Invalid(format!("layer {index}: {error}")))?;
         }
-        let (features, inputs) = (self.features, &self.inputs);
+        let features = self.features;
+        let inputs = &self.inputs;
         require!(
             inputs.len() == self.layers[0].spec.inputs()
                 && inputs.is_sorted_by(|a, b| a < b)
@@ -153,7 +160,7 @@ impl Pruned {
             "its inputs are not {} rising indices below {features}",
             self.layers[0].spec.inputs()
         );
-        self.preprocessing.iter().try_for_each(|own| own.check(features, self.outputs()))?;
+        self.preprocessing.iter().try_for_each(|ends| ends.check(features, self.outputs()))?;
         self.likelihood.check(self.outputs()).map(|()| self)
     }
 
@@ -204,7 +211,7 @@ impl Pruned {
     /// Each layer's weights that are not zero, against its original size. There is no KL.
     pub fn summary(&self) -> Summary {
         let summary = |layer: &PrunedLayer| LayerSummary {
-            weights: (layer.original[0] * layer.original[1]) as u64,
+            weights: layer.original.iter().product::<usize>() as u64,
             kept: layer.values().iter().filter(|&&value| value != 0.0).count() as u64,
             kl: 0.0,
         };

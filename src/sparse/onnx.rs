@@ -198,11 +198,10 @@ impl Pruned {
     /// Its `input` is f32 raw examples, one a row, with all of the original features. Its `output` is
     /// the logits, or a regression's means in the targets' units.
     pub fn to_onnx(&self) -> Result<Vec<u8>> {
-        let weights: usize =
-            self.layers.iter().map(|layer| layer.spec.weights().iter().product::<usize>()).sum();
+        let weights: usize = self.layers.iter().map(|layer| layer.spec.weight_count()).sum();
         require!(weights < 500_000_000, "{weights} weights pass ONNX's limit of 2 GiB");
-        let (input, output) =
-            (batch_of("input", self.features), batch_of("output", self.outputs()));
+        let input = batch_of("input", self.features);
+        let output = batch_of("output", self.outputs());
         let mut graph = Graph {
             name: "sparse-vd".into(),
             input,
@@ -228,13 +227,20 @@ impl Pruned {
                 floats(&spec.dimensions().theta, &layer.dense()?),
                 floats(&[layer.bias.len()], &layer.bias),
             ];
-            if let Some(of) = spec.convolution() {
+            if let Some(convolution) = spec.convolution() {
                 // A 0 in a new shape keeps the old size.
-                graph.apply("Reshape", [integers(&[&[0], &of.input[..]].concat())], Vec::new());
+                graph.apply(
+                    "Reshape",
+                    [integers(&[&[0], &convolution.input[..]].concat())],
+                    Vec::new(),
+                );
                 graph.apply(
                     "Conv",
                     constants,
-                    sliding(of.window).into_iter().chain([int("group", of.groups)]).collect(),
+                    sliding(convolution.window)
+                        .into_iter()
+                        .chain([int("group", convolution.groups)])
+                        .collect(),
                 );
                 spec.pool.into_iter().for_each(|pool| graph.apply("MaxPool", [], sliding(pool)));
                 graph.apply("Flatten", [], Vec::new());
@@ -247,7 +253,7 @@ impl Pruned {
                 Activation::Tanh => graph.apply("Tanh", [], Vec::new()),
             }
         }
-        if let Some(scaling) = self.preprocessing.as_ref().and_then(|own| own.targets.as_ref()) {
+        if let Some(scaling) = self.preprocessing.as_ref().and_then(|ends| ends.targets.as_ref()) {
             graph.apply("Mul", [floats(&[], &[scaling.deviation as f32])], Vec::new());
             graph.apply(
                 "Add",

@@ -2,21 +2,46 @@
 
 use std::ops::Range;
 
+use arrayvec::ArrayVec;
+
 use super::{Pruned, Weights};
 use crate::error::require;
-use crate::ops::{Convolution, Forward, MaxPool, SparseForward, SparseLayer};
+use crate::nn::{Tail, TailBuffers};
+use crate::ops::{Convolution, Forward, SparseForward, SparseLayer};
 use crate::tensor::{ALIGNMENT, Cutter, Location, Take, WorkspaceSize};
 use crate::{DType, Device, Precision, Result, Spec, View, ViewMut};
 
-/// A layer, and its number of sparse weights if it is stored so.
-type Stored = (Spec, Option<usize>);
+/// What a program knows of a layer. Its values lie in the packed block.
+#[derive(Clone, Copy, Debug)]
+struct StoredLayer {
+    spec: Spec,
+    /// `None` if it is stored dense.
+    sparse_weights: Option<usize>,
+}
 
-/// What one or two ops do.
+/// Some layers that one op multiplies, and the stages that the op leaves to do after them.
 #[derive(Clone, Debug)]
-enum Stage {
-    /// Sparse layers. The first stage also picks the live inputs.
+struct Segment {
+    product: Product,
+    tail: Tail,
+    /// The values in one of its outputs.
+    outputs: usize,
+}
+
+#[derive(Clone, Debug)]
+enum Product {
+    /// A chain of sparse layers, which may be empty. The first one also picks the live inputs.
     Sparse(Range<usize>),
     Dense(usize),
+}
+
+/// A segment's part of the scratch space.
+struct SegmentScratch<V> {
+    /// What sparse layers pass on to one another on a GPU.
+    between_layers: Option<V>,
+    tail: TailBuffers<V>,
+    /// `None` if it is the model's output.
+    output: Option<V>,
 }
 
 /// How to run a [`Pruned`] model, whose values lie in one block of bytes. [`Compact`](super::Compact)
@@ -24,85 +49,112 @@ enum Stage {
 #[derive(Clone, Debug)]
 pub struct Program {
     features: usize,
+    /// The number of live inputs, unless all are.
     picks: Option<usize>,
-    layers: Vec<Stored>,
-    stages: Vec<Stage>,
+    layers: Vec<StoredLayer>,
+    segments: Vec<Segment>,
     packed_rows: usize,
-    /// On the host, and on a GPU.
-    scratch: [WorkspaceSize; 2],
-}
-
-/// One layer's offsets, columns, values and bias. A dense layer's first two are empty.
-fn cut_layer<V>((spec, sparse): &Stored, take: Take<'_, V>) -> [V; 4] {
-    let (outputs, [offsets, columns], values) = (
-        spec.weights()[0],
-        sparse.map_or([0; 2], |count| [spec.weights()[0] + 1, count]),
-        sparse.map_or(spec.weights(), |count| [1, count]),
-    );
-    [
-        take(DType::U32, [1, offsets]),
-        take(DType::U32, [1, columns]),
-        take(DType::F32, values),
-        take(DType::F32, [1, outputs]),
-    ]
+    host_scratch: WorkspaceSize,
+    gpu_scratch: WorkspaceSize,
 }
 
 impl Pruned {
     /// Its program, and the block of bytes that goes with it: a u8 matrix of [`ALIGNMENT`] columns.
     pub fn compile(&self) -> (Program, Vec<u8>) {
-        let mut packed = Vec::new();
-        let mut add = |row: &[u8]| {
-            packed.extend(row);
-            packed.resize(packed.len().next_multiple_of(ALIGNMENT), 0);
-        };
         let picks = Some(self.inputs.len()).filter(|&count| count < self.features);
-        add(bytemuck::cast_slice(&self.inputs[..picks.unwrap_or(0)]));
-        let (mut layers, mut stages) =
-            (Vec::new(), Vec::from_iter(picks.map(|_| Stage::Sparse(0..0))));
-        for (index, layer) in self.layers.iter().enumerate() {
-            match &layer.weights {
-                Weights::Dense(values) => {
-                    values
-                        .chunks(layer.spec.weights()[1])
-                        .for_each(|row| add(bytemuck::cast_slice(row)));
-                    layers.push((layer.spec, None));
-                    stages.push(Stage::Dense(index));
-                }
-                Weights::Sparse { offsets, columns, values } => {
-                    [
-                        bytemuck::cast_slice(offsets),
-                        bytemuck::cast_slice(columns),
-                        bytemuck::cast_slice(values),
-                    ]
-                    .into_iter()
-                    .for_each(&mut add);
-                    layers.push((layer.spec, Some(values.len())));
-                    match stages.last_mut() {
-                        Some(Stage::Sparse(chain)) if chain.len() < SparseForward::MAX_LAYERS => {
-                            chain.end += 1
-                        }
-                        _ => stages.push(Stage::Sparse(index..index + 1)),
-                    }
-                }
-            }
-            add(bytemuck::cast_slice(&layer.bias));
-        }
+        let packed = self.pack(picks.is_some());
+        let layers = Vec::from_iter(self.layers.iter().map(|layer| StoredLayer {
+            spec: layer.spec,
+            sparse_weights: match &layer.weights {
+                Weights::Dense(_) => None,
+                Weights::Sparse { values, .. } => Some(values.len()),
+            },
+        }));
         let mut program = Program {
             features: self.features,
             picks,
+            segments: segments_of(&layers, picks),
             layers,
-            stages,
             packed_rows: packed.len() / ALIGNMENT,
-            scratch: <_>::default(),
+            host_scratch: WorkspaceSize::default(),
+            gpu_scratch: WorkspaceSize::default(),
         };
-        program.scratch = [false, true].map(|gpu| {
-            WorkspaceSize::of(|batch, take| {
-                (0..program.stages.len()).for_each(|stage| {
-                    program.cut_scratch(stage, gpu, batch, take);
-                })
-            })
-        });
+        program.host_scratch = program.measure_scratch(false);
+        program.gpu_scratch = program.measure_scratch(true);
         (program, packed)
+    }
+
+    /// Each row of each tensor, aligned, in the order in which the program takes them.
+    fn pack(&self, with_inputs: bool) -> Vec<u8> {
+        let mut packed = Vec::new();
+        let mut add_row = |row: &[u8]| {
+            packed.extend(row);
+            packed.resize(packed.len().next_multiple_of(ALIGNMENT), 0);
+        };
+        if with_inputs {
+            add_row(bytemuck::cast_slice(&self.inputs));
+        }
+        for layer in &self.layers {
+            match &layer.weights {
+                Weights::Dense(values) => {
+                    for row in values.chunks(layer.spec.depth()) {
+                        add_row(bytemuck::cast_slice(row));
+                    }
+                }
+                Weights::Sparse { offsets, columns, values } => {
+                    add_row(bytemuck::cast_slice(offsets));
+                    add_row(bytemuck::cast_slice(columns));
+                    add_row(bytemuck::cast_slice(values));
+                }
+            }
+            add_row(bytemuck::cast_slice(&layer.bias));
+        }
+        packed
+    }
+}
+
+fn segments_of(layers: &[StoredLayer], picks: Option<usize>) -> Vec<Segment> {
+    let mut segments = Vec::new();
+    if let Some(outputs) = picks {
+        segments.push(Segment { product: Product::Sparse(0..0), tail: Tail::NONE, outputs });
+    }
+    for (index, StoredLayer { spec, sparse_weights }) in layers.iter().enumerate() {
+        let outputs = spec.outputs();
+        let tail = Tail::of(spec, Precision::F32);
+        if sparse_weights.is_none() {
+            segments.push(Segment { product: Product::Dense(index), tail, outputs });
+            continue;
+        }
+        let mut chain = index..index + 1;
+        if let Some(Segment { product: Product::Sparse(earlier), tail, .. }) = segments.last()
+            && earlier.len() < SparseForward::MAX_LAYERS
+            && tail.is_empty()
+        {
+            chain.start = earlier.start;
+            segments.pop();
+        }
+        let (_, tail) = tail.split_off_max_pool();
+        segments.push(Segment { product: Product::Sparse(chain), tail, outputs });
+    }
+    segments
+}
+
+impl StoredLayer {
+    /// Takes a sparse layer's tensors from the packed block.
+    fn take_sparse<'a>(&self, packed: &mut Cutter<View<'a>>) -> SparseLayer<'a> {
+        let spec = &self.spec;
+        let count = self.sparse_weights.unwrap_or_default();
+        let as_convolution = Convolution::linear(spec.depth(), spec.out_channels());
+        let (pool, tail) = Tail::of(spec, Precision::F32).split_off_max_pool();
+        SparseLayer {
+            convolution: spec.convolution().unwrap_or(as_convolution),
+            offsets: packed.take(DType::U32, [1, spec.out_channels() + 1]),
+            columns: packed.take(DType::U32, [1, count]),
+            values: packed.take(DType::F32, [1, count]),
+            bias: packed.take(DType::F32, [1, spec.out_channels()]),
+            activation: tail.fused_activation,
+            pool,
+        }
     }
 }
 
@@ -114,38 +166,43 @@ impl Program {
 
     /// The width of the output.
     pub fn outputs(&self) -> usize {
-        self.layers[self.layers.len() - 1].0.outputs()
+        self.segments[self.segments.len() - 1].outputs
     }
 
     /// The scratch space that it needs there. Sparse layers need none on the host.
     pub fn scratch_size(&self, location: Location) -> WorkspaceSize {
-        self.scratch[usize::from(location != Location::Host)]
+        if location == Location::Host { self.host_scratch } else { self.gpu_scratch }
     }
 
-    /// A stage's own room, and its output unless that is the model's.
+    fn measure_scratch(&self, on_gpu: bool) -> WorkspaceSize {
+        WorkspaceSize::of(|batch, take| {
+            for index in 0..self.segments.len() {
+                self.cut_scratch(index, on_gpu, batch, take);
+            }
+        })
+    }
+
     fn cut_scratch<V>(
         &self,
-        stage: usize,
-        gpu: bool,
+        index: usize,
+        on_gpu: bool,
         batch: usize,
         take: Take<'_, V>,
-    ) -> [Option<V>; 2] {
-        let (own, outputs) = match &self.stages[stage] {
-            Stage::Dense(index) => {
-                let spec = &self.layers[*index].0;
-                (spec.pool.map(|_| spec.unpooled().iter().product()), spec.outputs())
+    ) -> SegmentScratch<V> {
+        let segment = &self.segments[index];
+        let widest_input = match &segment.product {
+            Product::Sparse(chain) if on_gpu => {
+                self.layers[chain.clone()].iter().map(|layer| layer.spec.inputs()).max()
             }
-            Stage::Sparse(chain) => {
-                let specs = self.layers[chain.clone()].iter().map(|(spec, _)| spec);
-                let widest = specs.clone().map(Spec::inputs).max().filter(|_| gpu);
-                (
-                    widest.map(|widest| (2 * widest).next_multiple_of(ALIGNMENT)),
-                    specs.clone().next_back().map_or(self.layers[0].0.inputs(), Spec::outputs),
-                )
-            }
+            _ => None,
         };
-        [own, (stage + 1 < self.stages.len()).then_some(outputs)]
-            .map(|cols| cols.map(|cols| take(DType::F32, [batch, cols])))
+        let is_last = index + 1 == self.segments.len();
+        SegmentScratch {
+            between_layers: widest_input
+                .map(|widest| take(DType::F32, [batch, (2 * widest).next_multiple_of(ALIGNMENT)])),
+            tail: segment.tail.cut(batch, take),
+            output: (!is_last).then(|| take(DType::F32, [batch, segment.outputs])),
+        }
     }
 
     /// `y` receives the outputs of `x`. Both are f32, with one example a row, and `x` has all of the
@@ -156,88 +213,61 @@ impl Program {
         packed: View<'_>,
         scratch: Option<ViewMut<'_>>,
         x: View<'_>,
-        y: ViewMut<'_>,
+        mut y: ViewMut<'_>,
     ) -> Result<()> {
         require!(device.precision() == Precision::F32, "a pruned model runs in f32");
         require!(
-            x.shape()[1] == self.features,
+            x.width() == self.features,
             "the input has {} values a row, but the model takes {}",
-            x.shape()[1],
+            x.width(),
             self.features
         );
-        let (batch, location) = (x.shape()[0], x.layout().location);
-        let (mut values, needed) = (
-            Cutter::reading(packed, "packed", [self.packed_rows, ALIGNMENT])?,
-            self.scratch_size(location).shape(batch),
-        );
+        let batch = x.height();
+        let location = x.layout().location;
+        let size = self.scratch_size(location);
+        require!(scratch.is_some() || size.per_example == 0, "this model needs `scratch`");
+        let mut packed = Cutter::reading(packed, "packed", [self.packed_rows, ALIGNMENT])?;
         let mut scratch =
-            scratch.map(|scratch| Cutter::writing(scratch, "scratch", needed)).transpose()?;
-        require!(
-            scratch.is_some() || self.scratch_size(location).per_example == 0,
-            "this model needs `scratch`"
-        );
-        let (mut inputs, mut x, mut y) =
-            (self.picks.map(|count| values.take(DType::U32, [1, count])), x, y);
-        let mut next =
-            |stored: &Stored| cut_layer(stored, &mut |dtype, shape| values.take(dtype, shape));
-        for (index, stage) in self.stages.iter().enumerate() {
-            let cut = |all: &mut Cutter<_>| {
-                self.cut_scratch(index, location != Location::Host, batch, &mut |dtype, shape| {
-                    Cutter::<ViewMut<'_>>::take(all, dtype, shape)
-                })
-            };
-            let [own, mut between] = scratch.as_mut().map_or([None, None], cut);
-            let out = between.as_mut().map_or(y.reborrow(), ViewMut::reborrow);
-            match stage {
-                Stage::Dense(index) => {
-                    let (spec, [_, _, w, bias]) =
-                        (&self.layers[*index].0, next(&self.layers[*index]));
-                    let forward = |y: ViewMut<'_>| {
-                        device.forward(Forward {
-                            convolution: spec.convolution(),
-                            x,
-                            w,
-                            bias: Some(bias),
-                            sample: None,
-                            activation: spec.activation,
-                            y,
-                        })
-                    };
-                    match own.zip(spec.pooling()) {
-                        None => forward(out)?,
-                        Some((mut own, pooling)) => forward(own.reborrow()).and_then(|()| {
-                            device.max_pool(MaxPool { pooling, x: own.view(), y: out })
-                        })?,
-                    }
+            scratch.map(|room| Cutter::writing(room, "scratch", size.shape(batch))).transpose()?;
+        let mut take_scratch = |dtype, shape| {
+            scratch.as_mut().expect("a model that takes scratch has some").take(dtype, shape)
+        };
+
+        let mut picked = self.picks.map(|count| packed.take(DType::U32, [1, count]));
+        let mut x = x;
+        for (index, segment) in self.segments.iter().enumerate() {
+            let mut room =
+                self.cut_scratch(index, location != Location::Host, batch, &mut take_scratch);
+            let output = room.output.as_mut().map_or(y.reborrow(), ViewMut::reborrow);
+            segment.tail.forward(device, room.tail, output, |y| match &segment.product {
+                &Product::Dense(layer) => {
+                    let spec = &self.layers[layer].spec;
+                    device.forward(Forward {
+                        convolution: spec.convolution(),
+                        x,
+                        w: packed.take(DType::F32, spec.weights()),
+                        bias: Some(packed.take(DType::F32, [1, spec.out_channels()])),
+                        sample: None,
+                        activation: segment.tail.fused_activation,
+                        y,
+                    })
                 }
-                Stage::Sparse(chain) => {
-                    let layers = self.layers[chain.clone()].iter().map(|stored @ (spec, _)| {
-                        let ([offsets, columns, values, bias], [outputs, depth]) =
-                            (next(stored), spec.weights());
-                        let convolution =
-                            spec.convolution().unwrap_or(Convolution::linear(depth, outputs));
-                        SparseLayer {
-                            convolution,
-                            offsets,
-                            columns,
-                            values,
-                            bias,
-                            activation: spec.activation,
-                            pool: spec.pool,
-                        }
-                    });
-                    let layers: arrayvec::ArrayVec<_, { SparseForward::MAX_LAYERS }> =
-                        layers.collect();
+                Product::Sparse(chain) => {
+                    let layers: ArrayVec<_, { SparseForward::MAX_LAYERS }> = self.layers
+                        [chain.clone()]
+                    .iter()
+                    .map(|layer| layer.take_sparse(&mut packed))
+                    .collect();
                     device.sparse_forward(SparseForward {
                         x,
-                        inputs: inputs.take(),
+                        inputs: picked.take(),
                         layers: &layers,
-                        scratch: own,
-                        y: out,
-                    })?;
+                        scratch: room.between_layers,
+                        y,
+                    })
                 }
-            }
-            x = between.map_or(x, ViewMut::into_view);
+            })?;
+            x = room.output.map_or(x, ViewMut::into_view);
         }
         Ok(())
     }

@@ -17,15 +17,15 @@ const DENSE_OVERHEAD: usize = 32;
 impl Weights {
     /// The storage that should run faster.
     fn cheapest(spec: &Spec, dense: Vec<f32>) -> Self {
-        let ([outputs, depth], kept) =
-            (spec.weights(), dense.iter().filter(|&&value| value != 0.0).count());
-        if SPARSE_COST * kept > dense.len() + DENSE_OVERHEAD * (outputs + depth)
-            || kept > MAX_DIMENSION
-        {
+        let depth = spec.depth();
+        let kept = dense.iter().filter(|&&value| value != 0.0).count();
+        let dense_cost = dense.len() + DENSE_OVERHEAD * (spec.out_channels() + depth);
+        if SPARSE_COST * kept > dense_cost || kept > MAX_DIMENSION {
             return Self::Dense(dense);
         }
-        let (mut offsets, mut columns, mut values) =
-            (vec![0], Vec::with_capacity(kept), Vec::with_capacity(kept));
+        let mut offsets = vec![0];
+        let mut columns = Vec::with_capacity(kept);
+        let mut values = Vec::with_capacity(kept);
         for row in dense.chunks(depth) {
             for (column, &value) in (0..).zip(row).filter(|(_, value)| **value != 0.0) {
                 columns.push(column);
@@ -37,27 +37,66 @@ impl Weights {
     }
 }
 
-/// Adds the units of one layer that have no weight left to the next one's bias.
-fn fold_constants((spec, own): &(Spec, Parameters), (next, after): &mut (Spec, Parameters)) {
-    let ([units, depth], width) = (spec.weights(), next.weights()[1]);
-    // At a padded border a constant meets fewer weights, and dilation can leave a pooling window
-    // with padding alone.
-    let padded = next.convolution().is_some_and(|of| of.window.padding != [0; 2]);
-    if spec.pool.is_some_and(|pool| pool.padding != [0; 2] && pool.dilation != [1; 2]) {
-        return;
-    }
-    for ((unit, weights), &bias) in
-        own.theta.chunks(depth).enumerate().zip(own.bias.iter().flatten())
-    {
-        let constant = activate(spec.activation, bias.into());
-        if weights.iter().any(|&weight| weight != 0.0) || padded && constant != 0.0 {
-            continue;
+/// A layer's pruned mean, at its full size. It always has a bias.
+struct MeanLayer {
+    spec: Spec,
+    weights: Vec<f32>,
+    bias: Vec<f32>,
+}
+
+impl MeanLayer {
+    fn of(spec: &Spec, parameters: &Parameters) -> Self {
+        Self {
+            spec: Spec { method: Method::Dense, bias: true, pruning: <_>::default(), ..*spec },
+            weights: parameters.masked(spec),
+            bias: parameters.bias.clone().unwrap_or_else(|| vec![0.0; spec.out_channels()]),
         }
-        for (row, bias) in after.theta.chunks_mut(width).zip(after.bias.iter_mut().flatten()) {
-            let outgoing = &mut row[unit * (width / units)..][..width / units];
-            *bias +=
-                (constant * outgoing.iter().map(|&weight| f64::from(weight)).sum::<f64>()) as f32;
-            outgoing.fill(0.0);
+    }
+
+    /// Adds its units that have no weight left to the next layer's bias.
+    fn fold_constants_into(&self, next: &mut Self) {
+        if !self.spec.pools_constants_unchanged() {
+            return;
+        }
+        // At a padded border a constant meets fewer weights.
+        let is_padded = next.spec.convolution().is_some_and(|conv| conv.window.padding != [0; 2]);
+        let columns_each = next.spec.depth() / self.spec.out_channels();
+        for (unit, incoming) in self.weights.chunks(self.spec.depth()).enumerate() {
+            let constant = activate(self.spec.activation, self.bias[unit].into());
+            if incoming.iter().any(|&weight| weight != 0.0) || is_padded && constant != 0.0 {
+                continue;
+            }
+            for (row, bias) in next.weights.chunks_mut(next.spec.depth()).zip(&mut next.bias) {
+                let outgoing = &mut row[unit * columns_each..][..columns_each];
+                let total: f64 = outgoing.iter().map(|&weight| f64::from(weight)).sum();
+                *bias += (constant * total) as f32;
+                outgoing.fill(0.0);
+            }
+        }
+    }
+
+    /// Whether each of the `units` of its input has a weight in one of these rows.
+    fn inputs_used_by(&self, rows: &[usize], units: usize) -> Vec<bool> {
+        let depth = self.spec.depth();
+        let mut is_used = vec![false; units];
+        for row in rows {
+            let by_unit = self.weights[row * depth..][..depth].chunks(depth / units);
+            for (is_used, weights) in is_used.iter_mut().zip(by_unit) {
+                *is_used |= weights.iter().any(|&weight| weight != 0.0);
+            }
+        }
+        is_used
+    }
+
+    fn shrink(self, part: &Part) -> PrunedLayer {
+        let bias = Some(self.bias);
+        let small =
+            part.take(Parameters { theta: self.weights, spread: None, bias, bias_spread: None });
+        PrunedLayer {
+            spec: part.small,
+            original: part.full.weights(),
+            weights: Weights::cheapest(&part.small, small.theta),
+            bias: small.bias.unwrap_or_default(),
         }
     }
 }
@@ -68,56 +107,40 @@ impl Pruned {
     /// mean. Each layer's own threshold applies.
     pub fn new(model: &Snapshot) -> Result<Self> {
         model.check()?;
-        let plain = |(spec, own): &(Spec, Parameters)| {
-            let bias = Some(own.bias.clone().unwrap_or_else(|| vec![0.0; spec.weights()[0]]));
-            let spec_of_mean =
-                Spec { method: Method::Dense, bias: true, pruning: <_>::default(), ..*spec };
-            (
-                spec_of_mean,
-                Parameters { theta: own.masked(spec), spread: None, bias, bias_spread: None },
-            )
-        };
-        let mut layers: Vec<_> = model.layers.iter().map(plain).collect();
-        let specs: Vec<_> = layers.iter().map(|(spec, _)| *spec).collect();
-        let (all, mut kept) = (boundaries(&specs), Selection::everything(&specs));
-        for index in (1..layers.len()).filter(|&index| !all[index].fixed) {
-            let (before, after) = layers.split_at_mut(index);
-            fold_constants(&before[index - 1], &mut after[0]);
+        let layers = model.layers.iter().map(|(spec, parameters)| MeanLayer::of(spec, parameters));
+        let mut layers = Vec::from_iter(layers);
+        let specs = Vec::from_iter(layers.iter().map(|layer| layer.spec));
+        let boundaries = boundaries(&specs);
+        let has_free_input = |&index: &usize| !boundaries[index].fixed;
+
+        for index in (1..layers.len()).filter(has_free_input) {
+            let (earlier, later) = layers.split_at_mut(index);
+            earlier[index - 1].fold_constants_into(&mut later[0]);
         }
-        for index in (0..layers.len()).rev().filter(|&index| !all[index].fixed) {
-            let (theta, width) = (&layers[index].1.theta, specs[index].weights()[1]);
-            let (run, mut used) = (width / all[index].units, vec![false; all[index].units]);
-            for &row in &kept.0[index + 1] {
-                for (used, weights) in
-                    used.iter_mut().zip(theta[row * width..][..width].chunks(run))
-                {
-                    *used |= weights.iter().any(|&weight| weight != 0.0);
+
+        let mut kept = Selection::everything(&specs);
+        for index in (0..layers.len()).rev().filter(has_free_input) {
+            let live_outputs = &kept.boundaries[index + 1];
+            let mut is_used = layers[index].inputs_used_by(live_outputs, boundaries[index].units);
+            // A layer cannot have no input, so one that needs none keeps its first, with no weights.
+            if !is_used.contains(&true) {
+                is_used[0] = true;
+                if let Some(previous) = layers[..index].last_mut() {
+                    previous.weights.fill(0.0);
                 }
             }
-            // A layer cannot have no input, so one that needs none keeps its first, with no weights.
-            if !used.contains(&true) {
-                used[0] = true;
-                layers[..index]
-                    .iter_mut()
-                    .rev()
-                    .take(1)
-                    .for_each(|(_, before)| before.theta.fill(0.0));
-            }
-            kept.0[index].retain(|&unit| used[unit]);
+            kept.boundaries[index].retain(|&unit| is_used[unit]);
         }
-        let shrink = |(part, (_, full)): (&Part, (Spec, Parameters))| {
-            let Parameters { theta, bias, .. } = part.take(full);
-            PrunedLayer {
-                spec: part.small,
-                original: part.full.weights(),
-                weights: Weights::cheapest(&part.small, theta),
-                bias: bias.unwrap_or_default(),
-            }
-        };
+
+        let parts = kept.parts(&specs);
         Self {
-            features: specs[0].inputs(),
+            features: model.inputs(),
             inputs: kept.features(&specs).into_iter().map(|feature| feature as u32).collect(),
-            layers: kept.parts(&specs).iter().zip(layers).map(shrink).collect(),
+            layers: layers
+                .into_iter()
+                .zip(&parts)
+                .map(|(layer, part)| layer.shrink(part))
+                .collect(),
             preprocessing: model.preprocessing.clone(),
             likelihood: model.likelihood.clone(),
             provenance: model.provenance.clone().map(|full| Provenance { unseen: None, ..full }),

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::{Compact, Pruned};
 use crate::error::require;
-use crate::nn::{Method, Snapshot};
+use crate::nn::Snapshot;
 use crate::reference::formulas::log_alpha;
 use crate::{Dataset, Device, Result, Threshold};
 
@@ -16,22 +16,23 @@ pub struct LogAlphas(Vec<f32>);
 impl LogAlphas {
     /// It fails if no layer is of Sparse VD.
     pub fn of(model: &Snapshot) -> Result<Self> {
-        let layers = model.layers.iter().filter(|(spec, _)| spec.method == Method::SparseVd);
-        let weights = layers.flat_map(|(_, own)| own.theta.iter().zip(own.spread.iter().flatten()));
-        let mut all: Vec<_> = weights
+        let layers = model.layers.iter().filter(|(spec, _)| spec.method.meaning().prunes);
+        let weights =
+            layers.flat_map(|(_, layer)| layer.theta.iter().zip(layer.spread.iter().flatten()));
+        let mut values: Vec<_> = weights
             .map(|(&theta, &spread)| log_alpha(theta.into(), spread.into()) as f32)
             .collect();
         require!(
-            !all.is_empty(),
+            !values.is_empty(),
             "only Sparse VD has a threshold, and this model has no such layer"
         );
-        all.sort_unstable_by(f32::total_cmp);
-        Ok(Self(all))
+        values.sort_unstable_by(f32::total_cmp);
+        Ok(Self(values))
     }
 
     /// How many lie below a value.
     pub fn below(&self, log_alpha: f32) -> usize {
-        self.0.partition_point(|&own| own < log_alpha)
+        self.0.partition_point(|&value| value < log_alpha)
     }
 
     /// How many there are.
@@ -43,7 +44,7 @@ impl LogAlphas {
     pub fn threshold_for(&self, sparsity: f64) -> Result<Threshold> {
         require!((0.0..=1.0).contains(&sparsity), "a sparsity must be 0 to 1, not {sparsity}");
         let kept = ((1.0 - sparsity) * self.count() as f64) as usize;
-        let first_pruned = self.0.get(kept).map_or(f32::INFINITY, |&own| own);
+        let first_pruned = self.0.get(kept).map_or(f32::INFINITY, |&value| value);
         // Half way to the last kept weight leaves room for rounding.
         let last_kept =
             self.below(first_pruned).checked_sub(1).map_or(f32::NEG_INFINITY, |last| self.0[last]);
@@ -84,8 +85,8 @@ pub fn sweep(
     let point = |&threshold: &Threshold| {
         model.set_threshold(threshold);
         let mut compact = Compact::new(device, Pruned::new(&model)?)?;
-        let (scores, compression) =
-            (compact.evaluate(data)?, compact.model().summary().compression());
+        let scores = compact.evaluate(data)?;
+        let compression = compact.model().summary().compression();
         Ok(SweepPoint { threshold, compression, error: scores.error, nll: scores.nll })
     };
     thresholds.iter().map(point).collect()

@@ -129,6 +129,16 @@ impl<'a> View<'a> {
         self.layout.shape()
     }
 
+    /// The number of rows.
+    pub fn height(&self) -> usize {
+        self.layout.rows
+    }
+
+    /// The number of columns.
+    pub fn width(&self) -> usize {
+        self.layout.cols
+    }
+
     /// The part that lies inside both ranges; whatever reaches past an edge is left out.
     #[inline]
     pub fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
@@ -191,6 +201,16 @@ impl<'a> ViewMut<'a> {
         self.layout.shape()
     }
 
+    /// The number of rows.
+    pub fn height(&self) -> usize {
+        self.layout.rows
+    }
+
+    /// The number of columns.
+    pub fn width(&self) -> usize {
+        self.layout.cols
+    }
+
     /// The same matrix, for reading.
     pub fn view(&self) -> View<'_> {
         View { layout: self.layout, borrow: PhantomData }
@@ -199,6 +219,12 @@ impl<'a> ViewMut<'a> {
     /// The same matrix, for reading from now on.
     pub fn into_view(self) -> View<'a> {
         View { layout: self.layout, borrow: PhantomData }
+    }
+
+    /// Its rows with none of their elements, which therefore borrow nothing.
+    pub(crate) fn without_columns(&self) -> View<'a> {
+        // SAFETY: a view of no elements reads no memory.
+        unsafe { View::from_layout(Layout { cols: 0, ..self.layout }) }
     }
 
     /// The same matrix, for a shorter time.

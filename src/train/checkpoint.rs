@@ -5,9 +5,10 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::compaction::Progress;
-use super::state::{Moment, State};
+use super::state::{MomentValues, State};
 use super::{TrainConfig, Trainer};
 use crate::io::ModelFile;
+use crate::nn::Moment;
 use crate::{Dataset, Device, Error, Precision, Result, Sequential};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -20,7 +21,13 @@ struct Run {
     compaction: Option<Progress>,
 }
 
-const MOMENTS: [&str; 2] = ["first_moment", "second_moment"];
+/// The name in a checkpoint of a tensor's moment.
+fn moment_name(tensor: &str, moment: Moment) -> String {
+    match moment {
+        Moment::First => format!("optimizer.{tensor}.first_moment"),
+        Moment::Second => format!("optimizer.{tensor}.second_moment"),
+    }
+}
 
 /// A model file that also holds a run's settings, position and optimiser state.
 #[derive(Debug)]
@@ -79,9 +86,9 @@ impl Checkpoint {
             compaction.progress = progress;
         }
         let mut moments = Vec::new();
-        for moment in &MOMENTS[..1 + usize::from(trainer.config.rule.is_adam())] {
+        for &moment in Moment::of(trainer.config.rule) {
             let mut take = |name: String, shape: [usize; 2]| {
-                self.file.take(&format!("optimizer.{name}.{moment}"), &shape)
+                self.file.take(&moment_name(&name, moment), &shape)
             };
             let layers = model.layers.iter().enumerate().map(|(index, (spec, _))| {
                 spec.names()
@@ -93,9 +100,10 @@ impl Checkpoint {
                 .model
                 .learns_noise()
                 .then(|| take("likelihood".into(), [1, trainer.model.outputs()]));
-            moments.push(Moment { layers, noise: noise.transpose()? });
+            moments.push(MomentValues { moment, layers, noise: noise.transpose()? });
         }
-        trainer.set_state(State { model, moments }).map(|()| trainer)
+        trainer.set_state(State { model, moments })?;
+        Ok(trainer)
     }
 }
 
@@ -116,17 +124,18 @@ impl Trainer<'_> {
             compaction: self.compaction.as_ref().map(|compaction| compaction.progress.clone()),
         };
         let State { model, moments } = self.state()?;
-        let (specs, mut file) = (model.specs(), ModelFile::of(model, path.as_ref())?);
+        let specs = model.specs();
+        let mut file = ModelFile::of(model, path.as_ref())?;
         file.metadata.training =
             Some(serde_json::to_value(run).map_err(|error| Error::file(path.as_ref(), error))?);
-        for (Moment { layers, noise }, moment) in moments.into_iter().zip(MOMENTS) {
+        for MomentValues { moment, layers, noise } in moments {
             for (index, (spec, layer)) in specs.iter().zip(layers).enumerate() {
                 for ((name, shape), values) in spec.names().zip(spec.shapes()).zip(layer) {
-                    file.insert(format!("optimizer.{index}.{name}.{moment}"), &shape, values);
+                    file.insert(moment_name(&format!("{index}.{name}"), moment), &shape, values);
                 }
             }
             if let Some(values) = noise {
-                file.insert(format!("optimizer.likelihood.{moment}"), &[1, values.len()], values);
+                file.insert(moment_name("likelihood", moment), &[1, values.len()], values);
             }
         }
         file.write()

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::nn::selection::{Selection, boundaries};
-use crate::nn::{Method, Parameters, Preprocessing, Snapshot, Spec};
+use crate::nn::{Parameters, Preprocessing, Snapshot, Spec};
 
 /// The least steps between two looks at the units. One that is dead at both leaves.
 pub(super) const INTERVAL: u64 = 500;
@@ -30,17 +30,31 @@ pub(super) struct Compaction {
     pub progress: Progress,
 }
 
+/// At each boundary, whether each unit is fixed or has a weight on either side.
+fn used_units(model: &Snapshot) -> Vec<Vec<bool>> {
+    let boundaries = boundaries(&model.specs());
+    let mut used =
+        Vec::from_iter(boundaries.iter().map(|boundary| vec![boundary.fixed; boundary.units]));
+    for (index, (spec, parameters)) in model.layers.iter().enumerate() {
+        let depth = spec.depth();
+        let weights = parameters.masked(spec);
+        for place in (0..weights.len()).filter(|&place| weights[place] != 0.0) {
+            used[index][place % depth * boundaries[index].units / depth] = true;
+            used[index + 1][place / depth] = true;
+        }
+    }
+    used
+}
+
 impl Compaction {
     /// `None` unless all layers are of Sparse VD, with its pruned weights out of their mean.
     pub(super) fn new(specs: Vec<Spec>, preprocessing: Option<Preprocessing>) -> Option<Self> {
-        let all = Selection::everything(&specs);
-        let prunes =
-            specs.iter().all(|spec| spec.method == Method::SparseVd && spec.pruning.in_training);
-        prunes.then_some(Self {
-            specs,
-            preprocessing,
-            progress: Progress { kept: all.clone(), alive: all },
-        })
+        if specs.iter().any(|spec| spec.mask(true).is_none()) {
+            return None;
+        }
+        let everything = Selection::everything(&specs);
+        let progress = Progress { kept: everything.clone(), alive: everything };
+        Some(Self { specs, preprocessing, progress })
     }
 
     pub(super) fn features(&self) -> Vec<usize> {
@@ -49,38 +63,31 @@ impl Compaction {
 
     /// Looks at the shrunken model, and returns the next selection if one is worth making.
     pub(super) fn review(&mut self, small: &Snapshot) -> Option<Selection> {
-        let all = boundaries(&small.specs());
-        let mut used: Vec<_> =
-            all.iter().map(|boundary| vec![boundary.fixed; boundary.units]).collect();
-        for (index, (spec, parameters)) in small.layers.iter().enumerate() {
-            let width = spec.weights()[1];
-            for (at, _) in
-                parameters.masked(spec).iter().enumerate().filter(|(_, weight)| **weight != 0.0)
-            {
-                used[index][at % width * all[index].units / width] = true;
-                used[index + 1][at / width] = true;
-            }
-        }
-        let (mut next, mut alive) = (self.progress.kept.clone(), self.progress.kept.clone());
-        for (((next, alive), used), before) in
-            next.0.iter_mut().zip(&mut alive.0).zip(used).zip(&self.progress.alive.0)
-        {
-            *alive =
-                alive.iter().zip(used).filter_map(|(&unit, used)| used.then_some(unit)).collect();
-            next.retain(|unit| {
-                alive.binary_search(unit).is_ok() || before.binary_search(unit).is_ok()
-            });
+        let mut alive = self.progress.kept.clone();
+        for (units, is_used) in alive.boundaries.iter_mut().zip(used_units(small)) {
+            let mut is_used = is_used.into_iter();
+            units.retain(|_| is_used.next() == Some(true));
         }
         // A layer with no weight left ends the run in its own way.
         if !alive.fits(&self.specs) {
             return None;
         }
+
+        let mut next = self.progress.kept.clone();
+        let looks = alive.boundaries.iter().zip(&self.progress.alive.boundaries);
+        for (units, (now, before)) in next.boundaries.iter_mut().zip(looks) {
+            units.retain(|unit| {
+                now.binary_search(unit).is_ok() || before.binary_search(unit).is_ok()
+            });
+        }
         self.progress.alive = alive;
-        let work =
-            |spec: &Spec| (spec.weights()[1] * spec.unpooled().iter().product::<usize>()) as f64;
-        let [before, after] = [&self.progress.kept, &next]
-            .map(|of| of.parts(&self.specs).iter().map(|part| work(&part.small)).sum::<f64>());
-        (after < (1.0 - LEAST_GAIN) * before).then_some(next)
+        let allowed = (1.0 - LEAST_GAIN) * self.multiplications(&self.progress.kept);
+        (self.multiplications(&next) < allowed).then_some(next)
+    }
+
+    fn multiplications(&self, selection: &Selection) -> f64 {
+        let parts = selection.parts(&self.specs);
+        parts.iter().map(|part| (part.small.depth() * part.small.product_outputs()) as f64).sum()
     }
 
     /// Each layer's parameters or moments, from the original shapes to the current ones.

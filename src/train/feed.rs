@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::Ends;
 use crate::data::{Dataset, Features};
 use crate::error::require;
 use crate::nn::Preprocessing;
@@ -15,21 +16,26 @@ pub(crate) struct Feed {
     features: Tensor,
     offset: Tensor,
     scale: Tensor,
-    pub order: Tensor,
+    order: Tensor,
     x: Tensor,
 }
 
 impl Feed {
-    /// For a model of `inputs` features: those in `columns`, or else all.
-    pub(crate) fn new(
-        device: &Device,
-        inputs: usize,
-        preprocessing: Option<&Preprocessing>,
+    /// It starts in the data set's order.
+    pub(crate) fn new(model: Ends<'_>, data: &Dataset, batch_size: usize) -> Result<Self> {
+        Self::of_columns(model, data, None, batch_size)
+    }
+
+    /// For a model that takes the features in `columns`, or else all.
+    pub(super) fn of_columns(
+        model: Ends<'_>,
         data: &Dataset,
         columns: Option<&[usize]>,
         batch_size: usize,
     ) -> Result<Self> {
-        let (examples, found) = (data.examples(), columns.map_or(data.inputs(), <[_]>::len));
+        let Ends { device, inputs, preprocessing, .. } = model;
+        let examples = data.examples();
+        let found = columns.map_or(data.inputs(), <[_]>::len);
         require!(found == inputs, "the data has {found} features, but the model takes {inputs}");
         let identity = Preprocessing::identity(inputs);
         let preprocessing = preprocessing.unwrap_or(&identity);
@@ -71,17 +77,38 @@ impl Feed {
         })
     }
 
+    pub(super) fn set_order(&mut self, order: &[u32]) -> Result<()> {
+        self.order.write(order)
+    }
+
+    /// The rows in every batch but the last.
+    pub(crate) fn batch_size(&self) -> usize {
+        self.x.view().height()
+    }
+
+    /// The positions of each batch.
+    pub(crate) fn batches(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let examples = self.order.view().height();
+        let size = self.batch_size();
+        (0..examples).step_by(size).map(move |start| start..examples.min(start + size))
+    }
+
     pub(crate) fn batch(&mut self, positions: Range<usize>) -> Result<View<'_>> {
         let indices = self.order.view().rows(positions);
-        let (source, offset, scale) = (self.features.view(), self.offset.view(), self.scale.view());
-        let mut x = self.x.view_mut().rows(0..indices.shape()[0]);
-        self.device.gather(Gather { source, indices, offset, scale, out: x.reborrow() })?;
+        let mut x = self.x.view_mut().rows(0..indices.height());
+        self.device.gather(Gather {
+            source: self.features.view(),
+            indices,
+            offset: self.offset.view(),
+            scale: self.scale.view(),
+            out: x.reborrow(),
+        })?;
         Ok(x.into_view())
     }
 
-    /// The tensor whose first rows hold the latest batch.
+    /// The latest batch again, given its number of rows.
     #[cfg(feature = "laplace")]
-    pub(crate) fn latest(&self) -> &Tensor {
-        &self.x
+    pub(crate) fn latest(&self, rows: usize) -> View<'_> {
+        self.x.view().rows(0..rows)
     }
 }

@@ -3,115 +3,28 @@
 mod batches;
 mod checkpoint;
 mod compaction;
+mod config;
+mod ends;
+pub(crate) mod evaluation;
 mod feed;
+mod scoreboard;
 mod state;
 
-use serde::{Deserialize, Serialize};
-
-pub use batches::Scores;
-pub(crate) use batches::{Batches, Ends, encode};
+pub(crate) use batches::Batches;
 pub use checkpoint::Checkpoint;
+pub use config::TrainConfig;
+pub(crate) use ends::Ends;
 pub(crate) use feed::Feed;
+pub use scoreboard::Scores;
+pub(crate) use scoreboard::encode;
 
 use compaction::Compaction;
 
 use crate::data::{Dataset, shuffle};
 use crate::error::require;
-use crate::nn::{
-    Architecture, Draw, Estimator, Likelihood, Preprocessing, Provenance, Sequential, Summary, Tape,
-};
-use crate::optim::{MAX_KL_WEIGHT, Optimizer, RateSchedule, Rates, WarmUp};
-use crate::{Error, Purpose, Result, Rule};
-
-/// The settings of a run.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct TrainConfig {
-    /// Passes over the data; 200 by default. The schedules stretch to fit.
-    pub epochs: u64,
-    /// Examples per step; 100 by default. An epoch's last batch may be shorter.
-    pub batch_size: usize,
-    /// The learning rate at the first step; 0.002 by default.
-    pub learning_rate: f64,
-    /// How the rate changes from there.
-    pub schedule: RateSchedule,
-    /// The local reparameterisation trick by default.
-    pub estimator: Estimator,
-    /// Adam by default.
-    pub rule: Rule,
-    /// β after the warm-up. The default, 1, makes the loss the negative evidence lower bound.
-    pub kl_weight: f64,
-    /// How β gets there.
-    pub warm_up: WarmUp,
-    /// For layers whose weights have no prior; 0 by default.
-    pub weight_decay: f64,
-    /// Whether Sparse VD's dead units leave the run, which makes it faster. On by default. The
-    /// trained model has its original shape either way.
-    pub compact: bool,
-    /// Fixes the noise and the order of the examples.
-    pub seed: u64,
-    /// Whether [`Trainer::fit`] chooses a learned noise on unseen rows, as it does by default.
-    pub calibrate: bool,
-    /// Whether the run goes on once a layer is pruned to nothing, and then predicts a constant. By
-    /// default that is [`Error::Collapsed`].
-    pub may_collapse: bool,
-}
-
-impl Default for TrainConfig {
-    fn default() -> Self {
-        Self {
-            epochs: 200,
-            batch_size: 100,
-            learning_rate: 2e-3,
-            schedule: RateSchedule::default(),
-            estimator: Estimator::default(),
-            rule: Rule::ADAM,
-            kl_weight: 1.0,
-            warm_up: WarmUp::default(),
-            weight_decay: 0.0,
-            compact: true,
-            seed: 0,
-            calibrate: true,
-            may_collapse: false,
-        }
-    }
-}
-
-impl TrainConfig {
-    /// Sets the epochs to suit a table of any size: 200, or as many as make the run at least 6,000
-    /// and at most 120,000 steps long.
-    pub fn for_examples(self, examples: usize) -> Self {
-        let steps = examples.div_ceil(self.batch_size.max(1)).max(1) as u64;
-        Self { epochs: 200.clamp(6000u64.div_ceil(steps), 120_000u64.div_ceil(steps)), ..self }
-    }
-
-    /// Gives Sparse VD's LeNet-5 a learning rate of 0.0005 and a warm-up of 7.5%, in a run of at least
-    /// 100,000 steps. That was validated only there, so other runs and networks stay as they are.
-    pub fn for_architecture(mut self, architecture: &Architecture, examples: usize) -> Self {
-        let steps = (examples.div_ceil(self.batch_size.max(1)) as u64).saturating_mul(self.epochs);
-        if *architecture == Architecture::lenet_5() && steps >= 100_000 {
-            (self.learning_rate, self.warm_up.ramp.fraction) = (5e-4, 0.075);
-        }
-        self
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        let Self { learning_rate, kl_weight, .. } = *self;
-        require!(
-            self.epochs > 0 && self.batch_size > 0,
-            "the epochs and the batch size must be at least 1"
-        );
-        require!(
-            learning_rate.is_finite() && learning_rate > 0.0,
-            "the learning rate must be positive, not {learning_rate}"
-        );
-        require!(
-            (0.0..=MAX_KL_WEIGHT).contains(&kl_weight),
-            "the KL weight must be 0 to {MAX_KL_WEIGHT}, not {kl_weight}"
-        );
-        self.warm_up.check()
-    }
-}
+use crate::nn::{Draw, Likelihood, Preprocessing, Provenance, Sequential, Summary, Tape};
+use crate::optim::{Optimizer, Rates};
+use crate::{Error, Purpose, Result};
 
 /// How a run stands.
 #[derive(Clone, Debug, PartialEq)]
@@ -204,8 +117,9 @@ impl<'a> Trainer<'a> {
     /// Takes one step, and returns whether it has ended an epoch.
     fn advance(&mut self) -> Result<bool> {
         require!(!self.is_finished(), "the run has taken all of its steps");
-        let (step, steps, examples) =
-            (self.steps(), self.total_steps(), self.batches.data.examples());
+        let step = self.steps();
+        let steps = self.total_steps();
+        let examples = self.batches.data.examples();
         let TrainConfig { batch_size, seed, .. } = self.config;
         let start = (step % self.steps_per_epoch()) as usize * batch_size;
         let end = start.saturating_add(batch_size).min(examples);
@@ -235,7 +149,8 @@ impl<'a> Trainer<'a> {
 
     fn end_epoch(&mut self) -> Result<Report> {
         let report = self.report()?;
-        self.compact().map(|()| report)
+        self.compact()?;
+        Ok(report)
     }
 
     fn is_due_for_review(&self) -> bool {
@@ -250,20 +165,25 @@ impl<'a> Trainer<'a> {
         let Some(next) = compaction.review(&self.model.snapshot()?) else { return Ok(()) };
         let state = self.state()?;
         state.model.check().map_err(|_| Error::Diverged { step: self.steps() })?;
-        self.compaction.iter_mut().for_each(|compaction| compaction.progress.kept = next.clone());
+        if let Some(compaction) = &mut self.compaction {
+            compaction.progress.kept = next;
+        }
         self.set_state(state)
     }
 
     /// Waits for the device, and measures the run. It fails with [`Error::Diverged`] or
     /// [`Error::Collapsed`] if there is no point in going on.
     pub fn report(&self) -> Result<Report> {
-        let (step, mut summary) = (self.steps(), self.model.summary()?);
-        for (layer, spec) in
-            summary.layers.iter_mut().zip(self.compaction.iter().flat_map(|own| &own.specs))
+        let step = self.steps();
+        let mut summary = self.model.summary()?;
+        for (layer, spec) in summary
+            .layers
+            .iter_mut()
+            .zip(self.compaction.iter().flat_map(|compaction| &compaction.specs))
         {
-            layer.weights = spec.weights().iter().product::<usize>() as u64;
+            layer.weights = spec.weight_count() as u64;
         }
-        let scores = self.batches.scores(self.seen.clone().unwrap_or_default())?;
+        let scores = self.batches.scoreboard.mean(self.seen.clone().unwrap_or_default())?;
         if !(scores.nll + summary.kl()).is_finite() {
             return Err(Error::Diverged { step });
         }
@@ -311,13 +231,9 @@ impl<'a> Trainer<'a> {
 
     /// The units or channels that are still in the run, from the input to the output.
     pub fn live_units(&self) -> Vec<usize> {
-        let specs = self.model.layers().iter().map(|layer| layer.spec());
-        specs
-            .clone()
-            .take(1)
-            .map(|first| first.input()[0])
-            .chain(specs.map(|spec| spec.output()[0]))
-            .collect()
+        let layers = self.model.layers();
+        let outputs = layers.iter().map(|layer| layer.spec().out_channels());
+        std::iter::once(layers[0].spec().in_channels()).chain(outputs).collect()
     }
 
     /// Scores the model as it stands on other data. The run is not affected.

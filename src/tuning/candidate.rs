@@ -1,7 +1,7 @@
 //! The runs that a search can try.
 
 use super::search::Search;
-use crate::nn::Snapshot;
+use crate::nn::{Regulariser, Snapshot};
 use crate::{Architecture, Method, Result, Spec, TrainConfig};
 
 /// Each method's prior, from the strongest to the weakest.
@@ -28,21 +28,22 @@ pub(super) struct Candidate {
 }
 
 impl Search<'_> {
-    fn method(&self) -> Method {
-        self.start.layers[self.start.layers.len() - 1].0.method
+    pub(super) fn method(&self) -> Method {
+        let (last, _) = &self.start.layers[self.start.layers.len() - 1];
+        last.method
     }
 
     /// A KL holds a network in check however long it trains.
     pub(super) fn has_kl(&self) -> bool {
-        self.method().family().is_some()
+        self.method().meaning().regulariser() == Regulariser::KlWeight
     }
 
     pub(super) fn priors(&self) -> usize {
-        match self.method() {
+        match self.method().meaning().regulariser() {
             _ if !self.open.prior => 1,
-            Method::Dense => PRECISIONS.len(),
-            Method::BinaryDropout { .. } | Method::GaussianDropout { .. } => DROPOUT_RATES.len(),
-            _ => KL_WEIGHTS.len(),
+            Regulariser::WeightDecay => PRECISIONS.len(),
+            Regulariser::DropoutRate => DROPOUT_RATES.len(),
+            Regulariser::KlWeight => KL_WEIGHTS.len(),
         }
     }
 
@@ -61,7 +62,7 @@ impl Search<'_> {
 
     pub(super) fn start_of(&self, candidate: Candidate) -> Result<Snapshot> {
         let mut start = self.start.clone();
-        let given = start.layers[0].0;
+        let (given, _) = start.layers[0];
         let hidden: &[usize] = if candidate.network == Network::Small { &[50] } else { &[] };
         if candidate.network != Network::Given {
             let [inputs, outputs] = start.widths();
@@ -77,12 +78,8 @@ impl Search<'_> {
             start.layers = Snapshot::initial(&specs, self.config.seed)?.layers;
         }
         for (index, (spec, _)) in start.layers.iter_mut().enumerate().filter(|_| self.open.prior) {
-            if let Method::BinaryDropout { rate } | Method::GaussianDropout { rate } =
-                &mut spec.method
-            {
-                *rate = DROPOUT_RATES[candidate.prior];
-                spec.method = spec.method.for_layer(index, spec);
-            }
+            spec.method =
+                spec.method.with_rate(DROPOUT_RATES[candidate.prior]).for_layer(index, spec);
         }
         Ok(start)
     }
@@ -110,7 +107,7 @@ impl Search<'_> {
         if self.open.prior && self.has_kl() {
             config.kl_weight = KL_WEIGHTS[candidate.prior];
             config.may_collapse = true;
-        } else if self.open.prior && self.method() == Method::Dense {
+        } else if self.open.prior && !self.method().meaning().is_noisy() {
             config.weight_decay = PRECISIONS[candidate.prior] / self.examples as f64;
         }
         config

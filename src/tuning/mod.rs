@@ -25,7 +25,7 @@ pub use finish::Finish;
 
 use crate::nn::{Likelihood, Snapshot, Unseen};
 use crate::uncertainty::{Calibration, Fold, MANY_ROWS};
-use crate::{Dataset, Device, Method, Result, Sequential, TrainConfig, Trainer};
+use crate::{Dataset, Device, Result, Sequential, TrainConfig, Trainer};
 use search::Search;
 
 /// The settings that a search may change. It never changes another.
@@ -118,7 +118,8 @@ impl Plan {
         // A trained start may have seen any of the folds' rows. If it was calibrated, the model must
         // not grow surer than it is. If not, the trial runs forget what it has learned.
         let is_trained = start.provenance.is_some();
-        let is_calibrated = start.provenance.as_ref().is_some_and(|own| own.unseen.is_some());
+        let is_calibrated =
+            start.provenance.as_ref().is_some_and(|provenance| provenance.unseen.is_some());
         let forgets = is_trained && !is_calibrated;
         let first = if forgets { start.untrained(config.seed)? } else { start.clone() };
         let open = if is_trained { Open { network: false, ..open } } else { open };
@@ -142,7 +143,7 @@ impl Plan {
         if forgets {
             let specs = chosen.specs();
             chosen = start.clone();
-            chosen.layers.iter_mut().zip(specs).for_each(|(layer, spec)| layer.0 = spec);
+            chosen.layers.iter_mut().zip(specs).for_each(|((spec, _), tuned)| *spec = tuned);
         }
         let settings = serde_json::to_value(&best.config).ok().filter(|_| !is_trained);
         let unseen =
@@ -192,12 +193,11 @@ impl fmt::Display for Plan {
             choices.push(format!("--lr {}", self.config.learning_rate));
         }
         if self.open.prior {
-            choices.push(match layers[layers.len() - 1].spec().method {
-                Method::Dense => format!("--weight-decay {:.2e}", self.config.weight_decay),
-                Method::BinaryDropout { rate } | Method::GaussianDropout { rate } => {
-                    format!("--rate {rate}")
-                }
-                _ => format!("--kl-weight {}", self.config.kl_weight),
+            let meaning = layers[layers.len() - 1].spec().method.meaning();
+            choices.push(match meaning.dropout_rate() {
+                Some(rate) => format!("--rate {rate}"),
+                None if meaning.is_noisy() => format!("--kl-weight {}", self.config.kl_weight),
+                None => format!("--weight-decay {:.2e}", self.config.weight_decay),
             });
         }
         let scaling = self.model.preprocessing().and_then(|ends| ends.targets.as_ref());

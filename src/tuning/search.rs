@@ -47,7 +47,7 @@ impl Search<'_> {
         }
         // The given network is dear, so it gets one try, with what suited the small one.
         let Candidate { prior, length, .. } = best.candidate;
-        let prunes = self.start.layers[0].0.method == crate::Method::SparseVd;
+        let prunes = self.method().meaning().prunes;
         let given =
             Candidate { network: Network::Given, prior: if prunes { 0 } else { prior }, length };
         self.improve(&mut best, given, 0.0)?;

@@ -4,13 +4,13 @@ use std::f64::consts::TAU;
 
 use serde::{Deserialize, Serialize};
 
-use super::moments::log_add;
+use super::mixture::log_add;
 use super::monte_carlo;
 use crate::data::Targets;
 use crate::nn::{Likelihood, SPREAD_LIMIT, Snapshot};
 use crate::ops::Variance;
 use crate::train::encode;
-use crate::{Dataset, Device, Loss, Method, Result, Sequential};
+use crate::{Dataset, Device, Loss, Result, Sequential};
 
 /// The samples of a noisy network that each unseen row gets.
 const SAMPLES: u32 = 32;
@@ -49,7 +49,7 @@ impl Calibration {
                     parameters.spread.iter_mut().chain(&mut parameters.bias_spread).flatten()
                 {
                     let before = f64::from(*spread);
-                    let after = match spec.method.variance() {
+                    let after = match spec.method.meaning().weight_variance() {
                         Some(Variance::Free) => before - 2.0 * temperature.ln(),
                         Some(Variance::Softplus) => {
                             (before.exp().ln_1p() / temperature).exp_m1().ln()
@@ -90,7 +90,7 @@ pub(crate) struct Trials {
 
 /// Each row's target, as a `Trial` has it.
 pub(super) fn targets_of(model: &Snapshot, data: &Dataset) -> Result<Vec<Vec<f32>>> {
-    let width = model.widths()[1];
+    let width = model.outputs();
     let scaling = model.preprocessing.as_ref().and_then(|ends| ends.targets.as_ref());
     let one_hot = |label: u32| (0..width).map(|class| f32::from(class == label as usize)).collect();
     Ok(match encode(data, &model.likelihood, width, scaling)? {
@@ -102,7 +102,7 @@ pub(super) fn targets_of(model: &Snapshot, data: &Dataset) -> Result<Vec<Vec<f32
 
 impl Trials {
     pub(crate) fn new(model: &Snapshot) -> Self {
-        let width = model.widths()[1];
+        let width = model.outputs();
         Self { likelihood: model.likelihood.clone(), width, rows: 0, trials: Vec::new() }
     }
 
@@ -115,7 +115,7 @@ impl Trials {
         data: &Dataset,
     ) -> Result<()> {
         let targets = targets_of(model, data)?;
-        if model.layers.iter().any(|(spec, _)| spec.method == Method::SparseVd) {
+        if model.layers.iter().any(|(spec, _)| spec.method.meaning().prunes) {
             let means = Sequential::from_snapshot(device, model)?.outputs_on(data)?;
             for (target, mean) in targets.iter().zip(means.chunks(self.width)) {
                 self.add_samples(target.clone(), mean.into());
@@ -123,7 +123,7 @@ impl Trials {
         }
         let samples = (MOST_VALUES / (data.examples() * self.width)).clamp(4, SAMPLES as usize);
         let mut of_rows = vec![Vec::new(); data.examples()];
-        monte_carlo::sample(device, model, data, [samples as u64, 0], &mut |rows, outputs| {
+        monte_carlo::sample(device, model, data, samples, 0, |rows, outputs| {
             for (row, sample) in rows.cycle().zip(outputs.chunks(self.width)) {
                 of_rows[row].extend(sample);
             }

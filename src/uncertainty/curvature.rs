@@ -8,21 +8,10 @@ use faer::{Accum, Mat, MatMut, MatRef, Par};
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::factored::Factors;
+use super::factored::{Factors, Link, Picks};
 use super::jacobian::{Jacobian, Part, hessian_roots};
 use crate::nn::Snapshot;
 use crate::{Dataset, Device, Error, Result, Spec};
-
-/// Where a subnetwork's parameters lie in one layer.
-struct Picks {
-    /// The place of its first parameter in the subnetwork.
-    first: usize,
-    /// Each parameter's place in the layer.
-    places: Vec<usize>,
-    /// Its output and input, for a linear layer. A bias's input is past the last.
-    ends: Vec<[usize; 2]>,
-    widths: [usize; 2],
-}
 
 /// Some columns of a network's Jacobian.
 pub(super) struct Columns {
@@ -43,40 +32,41 @@ impl Columns {
     ) -> Result<Self> {
         let mut start = 0;
         let picks = |spec: &Spec| {
-            let (widths @ [outputs, inputs], end) = (spec.weights(), start + spec.flat_len());
-            let [first, last] = [start, end]
-                .map(|bound| indices.partition_point(|&index| (index as usize) < bound));
-            let places: Vec<_> =
-                indices[first..last].iter().map(|&index| index as usize - start).collect();
-            let ends = |&at: &usize| {
-                at.checked_sub(outputs * inputs)
-                    .map_or([at / inputs, at % inputs], |output| [output, inputs])
+            let inputs = spec.depth();
+            let picks_before = |place| indices.partition_point(|&index| (index as usize) < place);
+            let first = picks_before(start);
+            let in_layer = &indices[first..picks_before(start + spec.flat_len())];
+            let places = Vec::from_iter(in_layer.iter().map(|&index| index as usize - start));
+            let link = |&place: &usize| match place.checked_sub(spec.weight_count()) {
+                Some(output) => Link { output, input: inputs },
+                None => Link { output: place / inputs, input: place % inputs },
             };
-            start = end;
-            Picks { first, ends: places.iter().map(ends).collect(), places, widths }
+            start += spec.flat_len();
+            let links = places.iter().map(link).collect();
+            Picks { first, places, links, inputs, outputs: spec.out_channels() }
         };
         let layers = model.specs().iter().map(picks).collect();
         Ok(Self {
             network: Jacobian::new(device, model, data)?,
             layers,
-            outputs: model.widths()[1],
+            outputs: model.outputs(),
             rows: Mat::zeros(indices.len(), 0),
         })
     }
 
     fn wanted(&self) -> Vec<bool> {
-        self.layers.iter().map(|own| !own.places.is_empty()).collect()
+        self.layers.iter().map(|picks| !picks.places.is_empty()).collect()
     }
 
     /// Room for the factored form, if there is one and it pays.
     fn factors(&self, model: &Snapshot) -> Option<Factors> {
         let mut units = Vec::new();
-        for (Picks { first, ends, .. }, (spec, _)) in self.layers.iter().zip(&model.layers) {
-            if spec.convolution().is_some() && !ends.is_empty() {
+        for (picks, (spec, _)) in self.layers.iter().zip(&model.layers) {
+            if spec.convolution().is_some() && !picks.links.is_empty() {
                 return None;
             }
-            let mut start = *first;
-            for run in ends.chunk_by(|a, b| a[0] == b[0]) {
+            let mut start = picks.first;
+            for run in picks.links.chunk_by(|link, next| link.output == next.output) {
                 units.push(start..start + run.len());
                 start += run.len();
             }
@@ -88,39 +78,42 @@ impl Columns {
     /// As `pull`, in the factored form.
     fn pull_factors(&mut self, directions: &[Vec<f32>], factors: &mut Factors) -> Result<()> {
         self.network.backward(directions, &self.wanted(), |direction, layer, part| {
-            let Picks { first, ends, widths, .. } = &self.layers[layer];
             if let Part::Linear { x, g } = part {
-                factors.set(direction, *first, ends, [g, x], *widths);
+                factors.set(direction, &self.layers[layer], x, g);
             }
         })
     }
 
     /// Fills `rows` with the gradients of these directions in the latest batch's outputs.
     pub(super) fn pull(&mut self, directions: &[Vec<f32>]) -> Result<()> {
-        let (count, wanted, rows) = (directions.len(), self.wanted(), &mut self.rows);
+        let count = directions.len();
+        let wanted = self.wanted();
+        let rows = &mut self.rows;
         rows.resize_with(
             rows.nrows(),
             directions.iter().map(Vec::len).sum::<usize>() / self.outputs,
             |_, _| 0.0,
         );
         self.network.backward(directions, &wanted, |direction, layer, part| {
-            let Picks { first, places, ends, widths: [outputs, inputs] } = &self.layers[layer];
+            let picks = &self.layers[layer];
             match part {
                 Part::Linear { x, g } => {
-                    for (example, (x, g)) in x.chunks(*inputs).zip(g.chunks(*outputs)).enumerate() {
-                        for (own, &[output, input]) in rows
-                            .col_as_slice_mut(example * count + direction)[*first..]
-                            .iter_mut()
-                            .zip(ends)
-                        {
-                            *own =
-                                f64::from(g[output]) * x.get(input).map_or(1.0, |&x| f64::from(x));
+                    let examples = x.chunks(picks.inputs).zip(g.chunks(picks.outputs));
+                    for (example, (x, g)) in examples.enumerate() {
+                        let row =
+                            &mut rows.col_as_slice_mut(example * count + direction)[picks.first..];
+                        for (entry, link) in row.iter_mut().zip(&picks.links) {
+                            let input = x.get(link.input).map_or(1.0, |&x| f64::from(x));
+                            *entry = f64::from(g[link.output]) * input;
                         }
                     }
                 }
                 Part::Convolution { example, gradient } => {
-                    let row = &mut rows.col_as_slice_mut(example * count + direction)[*first..];
-                    row.iter_mut().zip(places).for_each(|(own, &at)| *own = gradient[at].into());
+                    let row =
+                        &mut rows.col_as_slice_mut(example * count + direction)[picks.first..];
+                    for (entry, &place) in row.iter_mut().zip(&picks.places) {
+                        *entry = gradient[place].into();
+                    }
                 }
             }
         })
@@ -139,12 +132,12 @@ fn for_pieces(
 ) {
     let mut parts = Vec::new();
     for piece in pieces {
-        let own;
-        (own, rest) = rest.split_at_col_mut(piece.len());
-        parts.push(own);
+        let columns;
+        (columns, rest) = rest.split_at_col_mut(piece.len());
+        parts.push(columns);
     }
     let parts = parts.into_par_iter().with_max_len(1).enumerate();
-    pool.install(|| parts.for_each(|(index, own)| visit(index, own)));
+    pool.install(|| parts.for_each(|(index, columns)| visit(index, columns)));
 }
 
 /// The lower triangle of the matrix over a subnetwork. No sum depends on the number of threads.
@@ -154,16 +147,18 @@ pub(super) fn whole(
     data: &Dataset,
     indices: &[u32],
 ) -> Result<Mat<f64>> {
-    let (mut columns, size) = (Columns::new(device, model, data, indices)?, indices.len());
+    let mut columns = Columns::new(device, model, data, indices)?;
+    let size = indices.len();
     let pool = ThreadPoolBuilder::new().num_threads(device.host_threads()).build();
     let pool = pool.map_err(|error| Error::Invalid(format!("cannot start threads: {error}")))?;
-    let (mut sum, mut factors) = (Mat::zeros(size, size), columns.factors(model));
+    let mut sum = Mat::zeros(size, size);
+    let mut factors = columns.factors(model);
     for batch in columns.network.batches() {
         let roots = hessian_roots(model, &columns.network.forward(batch)?);
         if let Some(factors) = &mut factors {
             columns.pull_factors(&roots, factors)?;
-            for_pieces(&pool, sum.as_mut(), &factors.pieces(), |piece, own| {
-                factors.add(piece, own)
+            for_pieces(&pool, sum.as_mut(), &factors.pieces(), |piece, columns| {
+                factors.add(piece, columns)
             });
             continue;
         }
@@ -171,18 +166,19 @@ pub(super) fn whole(
         let pieces =
             Vec::from_iter((0..size).step_by(PIECE).map(|start| start..size.min(start + PIECE)));
         let rows = columns.rows.as_ref();
-        for_pieces(&pool, sum.as_mut(), &pieces, |piece, own| {
+        for_pieces(&pool, sum.as_mut(), &pieces, |piece, columns| {
             let Range { start, end } = pieces[piece];
-            let (square, below) = own.get_mut(start.., ..).split_at_row_mut(end - start);
-            let (top, all) = (rows.get(start..end, ..), BlockStructure::Rectangular);
+            let (square, below) = columns.get_mut(start.., ..).split_at_row_mut(end - start);
+            let top = rows.get(start..end, ..);
+            let whole = BlockStructure::Rectangular;
             triangular::matmul(
                 square,
                 BlockStructure::TriangularLower,
                 Accum::Add,
                 top,
-                all,
+                whole,
                 top.transpose(),
-                all,
+                whole,
                 1.0,
                 Par::Seq,
             );
@@ -192,44 +188,58 @@ pub(super) fn whole(
     Ok(sum)
 }
 
+/// A linear layer's squared gradients factor into these two, each with a row for each example.
+#[derive(Clone, Default)]
+struct SquaredFactors {
+    x: Vec<f64>,
+    /// Summed over the directions.
+    g: Vec<f64>,
+}
+
+impl SquaredFactors {
+    /// `sums` are the layer's weights' and then its biases'.
+    fn add_to(&self, sums: &mut [f64], spec: &Spec, rows: usize) {
+        let [outputs, inputs] = spec.weights();
+        let (weights, biases) = sums.split_at_mut(outputs * inputs);
+        let x = MatRef::from_row_major_slice(&self.x, rows, inputs);
+        let g = MatRef::from_row_major_slice(&self.g, rows, outputs);
+        let weights = MatMut::from_column_major_slice_mut(weights, inputs, outputs);
+        matmul(weights, Accum::Add, x.transpose(), g, 1.0, Par::Seq);
+        for row in self.g.chunks(outputs) {
+            biases.iter_mut().zip(row).for_each(|(sum, square)| *sum += square);
+        }
+    }
+}
+
+fn squares(values: &[f32]) -> impl Iterator<Item = f64> {
+    values.iter().map(|&value| f64::from(value).powi(2))
+}
+
+fn add_squares(sums: &mut [f64], values: &[f32]) {
+    sums.iter_mut().zip(squares(values)).for_each(|(sum, square)| *sum += square);
+}
+
 /// The diagonal over all parameters.
 pub(super) fn diagonal(device: &Device, model: &Snapshot, data: &Dataset) -> Result<Vec<f64>> {
-    let (mut network, specs) = (Jacobian::new(device, model, data)?, model.specs());
-    let mut sums: Vec<_> = specs.iter().map(|spec| vec![0.0; spec.flat_len()]).collect();
-    let square = |value: &f32| f64::from(*value).powi(2);
+    let mut network = Jacobian::new(device, model, data)?;
+    let specs = model.specs();
+    let every_layer = vec![true; specs.len()];
+    let mut sums = Vec::from_iter(specs.iter().map(|spec| vec![0.0; spec.flat_len()]));
     for batch in network.batches() {
-        let (rows, outputs) = (batch.len(), network.forward(batch)?);
-        // A linear layer's squared gradients factor into x² and the sum of g² over the directions.
-        let mut factors = vec![[Vec::new(), Vec::new()]; specs.len()];
-        network.backward(
-            &hessian_roots(model, &outputs),
-            &vec![true; specs.len()],
-            |direction, layer, part| match part {
-                Part::Linear { x, g } if direction == 0 => {
-                    factors[layer] = [x, g].map(|all| all.iter().map(square).collect())
-                }
-                Part::Linear { g, .. } => {
-                    factors[layer][1].iter_mut().zip(g).for_each(|(sum, g)| *sum += square(g))
-                }
-                Part::Convolution { gradient, .. } => {
-                    sums[layer].iter_mut().zip(gradient).for_each(|(sum, own)| *sum += square(own))
-                }
-            },
-        )?;
-        for (([x, g], sums), spec) in factors
-            .iter()
-            .zip(&mut sums)
-            .zip(&specs)
-            .filter(|((factors, _), _)| !factors[0].is_empty())
-        {
-            let [outputs, inputs] = spec.weights();
-            let (weights, biases) = sums.split_at_mut(outputs * inputs);
-            let [x_matrix, g_matrix] = [(x, inputs), (g, outputs)]
-                .map(|(all, cols)| MatRef::from_row_major_slice(all, rows, cols));
-            let weights = MatMut::from_column_major_slice_mut(weights, inputs, outputs);
-            matmul(weights, Accum::Add, x_matrix.transpose(), g_matrix, 1.0, Par::Seq);
-            g.chunks(outputs)
-                .for_each(|row| biases.iter_mut().zip(row).for_each(|(sum, own)| *sum += own));
+        let rows = batch.len();
+        let directions = hessian_roots(model, &network.forward(batch)?);
+        let mut factors = vec![SquaredFactors::default(); specs.len()];
+        network.backward(&directions, &every_layer, |direction, layer, part| match part {
+            Part::Linear { x, g } if direction == 0 => {
+                factors[layer] = SquaredFactors { x: squares(x).collect(), g: squares(g).collect() }
+            }
+            Part::Linear { g, .. } => add_squares(&mut factors[layer].g, g),
+            Part::Convolution { gradient, .. } => add_squares(&mut sums[layer], gradient),
+        })?;
+        for (layer, factors) in factors.iter().enumerate() {
+            if !factors.x.is_empty() {
+                factors.add_to(&mut sums[layer], &specs[layer], rows);
+            }
         }
     }
     Ok(sums.concat())

@@ -29,59 +29,87 @@ impl Across {
     }
 }
 
+/// The factors of [`EXAMPLES`] examples.
+#[derive(Clone)]
+struct Block {
+    /// Each unit's `g`, in each direction.
+    gs: Vec<Across>,
+    /// Each weight's `x`.
+    xs: Vec<Across>,
+}
+
+/// Where a parameter of a linear layer lies.
+#[derive(Clone, Copy)]
+pub(super) struct Link {
+    pub output: usize,
+    /// A bias's is past the last.
+    pub input: usize,
+}
+
+/// A subnetwork's parameters in one layer.
+pub(super) struct Picks {
+    /// The place of the first of them in the subnetwork.
+    pub first: usize,
+    /// Each one's place in the layer.
+    pub places: Vec<usize>,
+    pub links: Vec<Link>,
+    pub inputs: usize,
+    pub outputs: usize,
+}
+
 /// The factors of a batch, for a subnetwork that lies in linear layers.
 pub(super) struct Factors {
     /// The runs of the subnetwork that share a unit.
     units: Vec<Range<usize>>,
     directions: usize,
-    /// For each `EXAMPLES`: each unit's `g` in each direction, and each weight's `x`.
-    blocks: Vec<[Vec<Across>; 2]>,
+    blocks: Vec<Block>,
 }
 
 impl Factors {
     /// `None` if the plain product should be faster, as it is with few directions or weights a unit.
     pub(super) fn new(units: Vec<Range<usize>>, directions: usize, batch: usize) -> Option<Self> {
-        let ([count, size], blocks) =
-            ([units.len(), units.last()?.end].map(|n| n as f64), batch.div_ceil(EXAMPLES));
+        let count = units.len() as f64;
+        let size = units.last()?.end as f64;
+        let blocks = batch.div_ceil(EXAMPLES);
         // Cycles with AVX-512, twice over.
         let factored = (8.0 * directions as f64 * count + 4.0 * size) * count + 7.0 * size * size;
         let plain = (batch * directions) as f64 * size * size / 13.0;
         let zeros = |len| vec![Across([0.0; EXAMPLES]); len];
         (blocks as f64 * factored < plain).then(|| Self {
-            blocks: vec![[zeros(units.len() * directions), zeros(size as usize)]; blocks],
+            blocks: vec![
+                Block { gs: zeros(units.len() * directions), xs: zeros(size as usize) };
+                blocks
+            ],
             units,
             directions,
         })
     }
 
-    /// Sets one direction of a layer whose weights start at `first`. `ends` has each one's column of
-    /// `g` and of `x`, whose rows are `widths` long. A bias's input is past the last.
-    pub(super) fn set(
-        &mut self,
-        direction: usize,
-        first: usize,
-        ends: &[[usize; 2]],
-        [g, x]: [&[f32]; 2],
-        widths: [usize; 2],
-    ) {
-        let own = [first, first + ends.len()]
-            .map(|bound| self.units.partition_point(|unit| unit.start < bound));
-        for (block, [gs, xs]) in self.blocks.iter_mut().enumerate() {
+    /// Sets one direction of a layer, from its input and the gradient at its product.
+    pub(super) fn set(&mut self, direction: usize, picks: &Picks, x: &[f32], g: &[f32]) {
+        let units_before = |place: usize| self.units.partition_point(|unit| unit.start < place);
+        let units = units_before(picks.first)..units_before(picks.first + picks.links.len());
+        for (block, Block { gs, xs }) in self.blocks.iter_mut().enumerate() {
             // A short batch ends in zeros.
-            let column = |all: &[f32], width: usize, col: usize| {
-                Across(std::array::from_fn(|n| {
-                    all.get((block * EXAMPLES + n) * width + col).map_or(0.0, |&own| own.into())
+            let column = |matrix: &[f32], width: usize, col: usize| {
+                Across(std::array::from_fn(|example| {
+                    let value = matrix.get((block * EXAMPLES + example) * width + col);
+                    value.map_or(0.0, |&value| value.into())
                 }))
             };
-            for unit in own[0]..own[1] {
-                gs[unit * self.directions + direction] =
-                    column(g, widths[0], ends[self.units[unit].start - first][0]);
+            for unit in units.clone() {
+                let output = picks.links[self.units[unit].start - picks.first].output;
+                gs[unit * self.directions + direction] = column(g, picks.outputs, output);
             }
-            for (out, &[_, input]) in xs[first..].iter_mut().zip(ends).filter(|_| direction == 0) {
-                *out = if input < widths[1] {
-                    column(x, widths[1], input)
-                } else {
+            if direction > 0 {
+                continue;
+            }
+            for (factor, link) in xs[picks.first..].iter_mut().zip(&picks.links) {
+                let is_bias = link.input == picks.inputs;
+                *factor = if is_bias {
                     Across([1.0; EXAMPLES])
+                } else {
+                    column(x, picks.inputs, link.input)
                 };
             }
         }
@@ -89,7 +117,7 @@ impl Factors {
 
     /// Ranges of columns that can be summed apart.
     pub(super) fn pieces(&self) -> Vec<Range<usize>> {
-        self.units.chunks(UNITS).map(|own| own[0].start..own[own.len() - 1].end).collect()
+        self.units.chunks(UNITS).map(|units| units[0].start..units[units.len() - 1].end).collect()
     }
 
     /// Adds the batch to the lower triangle in the columns of one of the pieces.
@@ -99,8 +127,9 @@ impl Factors {
 
     #[inline(always)]
     fn add_in<S: Simd>(&self, simd: S, first: usize, mut columns: MatMut<'_, f64>) {
-        let (zero, start) = (f64x8::splat(simd, 0.0), self.units[first].start);
-        for [gs, xs] in &self.blocks {
+        let zero = f64x8::splat(simd, 0.0);
+        let start = self.units[first].start;
+        for Block { gs, xs } in &self.blocks {
             let units = || self.units.iter().zip(gs.chunks_exact(self.directions)).skip(first);
             for (count, (rows, row_g)) in (1..).zip(units()) {
                 for (cols, col_g) in units().take(UNITS.min(count)) {
@@ -112,13 +141,13 @@ impl Factors {
                     }
                     for col in cols.clone() {
                         let mut scaled = shared;
-                        for (k, own) in scaled.iter_mut().enumerate() {
-                            *own *= xs[col].vector(simd, k);
+                        for (k, factor) in scaled.iter_mut().enumerate() {
+                            *factor *= xs[col].vector(simd, k);
                         }
                         for row in rows.start.max(col)..rows.end {
                             let mut sums = [zero; 2];
-                            for (k, own) in scaled.iter().enumerate() {
-                                sums[k % 2] = own.mul_add(xs[row].vector(simd, k), sums[k % 2]);
+                            for (k, factor) in scaled.iter().enumerate() {
+                                sums[k % 2] = factor.mul_add(xs[row].vector(simd, k), sums[k % 2]);
                             }
                             columns[(row, col - start)] += (sums[0] + sums[1]).reduce_sum();
                         }

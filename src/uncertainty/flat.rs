@@ -25,7 +25,7 @@ impl Snapshot {
         let parts = self
             .layers
             .iter()
-            .flat_map(|(_, own)| own.theta.iter().chain(own.bias.iter().flatten()));
+            .flat_map(|(_, layer)| layer.theta.iter().chain(layer.bias.iter().flatten()));
         parts.copied().collect()
     }
 
@@ -33,7 +33,7 @@ impl Snapshot {
         let parts = self
             .layers
             .iter_mut()
-            .flat_map(|(_, own)| own.theta.iter_mut().chain(own.bias.iter_mut().flatten()));
-        parts.zip(values).for_each(|(own, value)| *own = value);
+            .flat_map(|(_, layer)| layer.theta.iter_mut().chain(layer.bias.iter_mut().flatten()));
+        parts.zip(values).for_each(|(parameter, value)| *parameter = value);
     }
 }

@@ -69,9 +69,7 @@ impl Snapshot {
     /// The same network before any training.
     pub(crate) fn untrained(&self, seed: u64) -> Result<Self> {
         let likelihood = match self.likelihood {
-            Likelihood::Gaussian { learned: true, .. } => {
-                Likelihood::learned_noise(self.widths()[1])
-            }
+            Likelihood::Gaussian { learned: true, .. } => Likelihood::learned_noise(self.outputs()),
             _ => self.likelihood.clone(),
         };
         Ok(Self {

@@ -12,7 +12,7 @@ use rand_distr::{Distribution, StandardNormal};
 use super::curvature::Columns;
 use super::folds::Fold;
 use super::jacobian::axes;
-use super::moments::Mixture;
+use super::mixture::Mixture;
 use super::precision::{Subnetwork, Sweep, harmless};
 use super::{Calibration, Link, PredictOptions, Prediction, PriorPrecision, Selection};
 use crate::error::require;
@@ -94,7 +94,7 @@ fn root(covariance: MatRef<'_, f64>) -> Result<Mat<f64>> {
 }
 
 fn mixture_of(point: &Snapshot, data: &Dataset) -> Result<Mixture> {
-    Mixture::new(data, point.widths()[1], &point.likelihood, point.preprocessing.as_ref())
+    Mixture::new(data, point.outputs(), &point.likelihood, point.preprocessing.as_ref())
 }
 
 /// Visits each batch's first example, its outputs, and its Jacobian transposed.
@@ -108,7 +108,7 @@ pub(super) fn linearise(
     let mut columns = Columns::new(device, point, data, indices)?;
     columns.network.batches().try_for_each(|batch| {
         let outputs = columns.network.forward(batch.clone())?;
-        columns.pull(&axes(batch.len(), point.widths()[1], |_| 1.0))?;
+        columns.pull(&axes(batch.len(), point.outputs(), |_| 1.0))?;
         visit(batch.start, &outputs, &mut columns.rows)
     })
 }
@@ -161,7 +161,7 @@ impl Laplace {
                 None
             }
             (PriorPrecision::Validation(unseen), _) => {
-                crate::train::encode(unseen, &point.likelihood, point.widths()[1], None)?;
+                crate::train::encode(unseen, &point.likelihood, point.outputs(), None)?;
                 None
             }
             (PriorPrecision::Automatic, Some(&Unseen::Aside(rows))) => {
@@ -201,7 +201,9 @@ impl Laplace {
         };
 
         let Subnetwork { mut point, indices, curvature: mut precision } = subnetwork;
-        point.provenance.iter_mut().for_each(|provenance| provenance.unseen = None);
+        if let Some(provenance) = &mut point.provenance {
+            provenance.unseen = None;
+        }
         (0..indices.len()).for_each(|i| precision[(i, i)] += prior_precision);
         let factor = precision.llt(Side::Lower).map_err(failed)?.L().to_owned();
         Ok(Self { point, indices, prior_precision, temperature, unseen_rows: sweep.rows(), factor })
@@ -247,16 +249,21 @@ impl Laplace {
         data: &Dataset,
         options: PredictOptions,
     ) -> Result<Prediction> {
-        let (Self { point, .. }, width, loss) =
-            (self, self.point.widths()[1], self.point.likelihood.loss());
+        let point = &self.point;
+        let width = self.point.outputs();
+        let loss = self.point.likelihood.loss();
         let samples = if loss == Loss::SquaredError { 0 } else { options.samples };
-        let (mut marginal, mut sampled) = (mixture_of(point, data)?, mixture_of(point, data)?);
-        let [mut xi, mut logits] = [(); 2].map(|()| vec![0.0; width]);
+        let mut marginal = mixture_of(point, data)?;
+        let mut sampled = mixture_of(point, data)?;
+        let mut xi = vec![0.0; width];
+        let mut logits = vec![0.0; width];
         linearise(device, point, &self.indices, data, |first, outputs, rows| {
             solve_lower_triangular_in_place(self.factor.as_ref(), rows.as_mut(), Par::Seq);
             for (index, outputs) in outputs.chunks(width).enumerate() {
-                let (own, example) = (rows.subcols(index * width, width), first + index);
-                let variances: Vec<_> = own.col_iter().map(|col| col.squared_norm_l2()).collect();
+                let whitened = rows.subcols(index * width, width);
+                let example = first + index;
+                let variances: Vec<_> =
+                    whitened.col_iter().map(|col| col.squared_norm_l2()).collect();
                 if loss == Loss::SquaredError {
                     marginal.add(example, outputs, Some(&variances));
                 } else {
@@ -266,7 +273,7 @@ impl Laplace {
                 if samples == 0 {
                     continue;
                 }
-                let root = root((own.transpose() * own).as_ref())?;
+                let root = root((whitened.transpose() * whitened).as_ref())?;
                 let mut random = Xoshiro256PlusPlus::seed_from_u64(
                     Purpose::Prediction.key(options.seed, example as u64),
                 );
@@ -284,20 +291,17 @@ impl Laplace {
         if samples == 0 {
             return marginal.finish();
         }
-        let mut all = sampled.finish()?;
+        let mut prediction = sampled.finish()?;
         if options.link == Link::Probit {
-            Prediction {
-                mean: all.mean,
-                entropy: all.entropy,
-                log_likelihood: all.log_likelihood,
-                ..
-            } = marginal.finish()?;
-            all.mutual_information
-                .iter_mut()
-                .zip(&all.entropy)
-                .for_each(|(own, entropy)| *own = own.min(*entropy));
+            let marginal = marginal.finish()?;
+            prediction.mean = marginal.mean;
+            prediction.entropy = marginal.entropy;
+            prediction.log_likelihood = marginal.log_likelihood;
+            for (part, whole) in prediction.mutual_information.iter_mut().zip(&prediction.entropy) {
+                *part = part.min(*whole);
+            }
         }
-        Ok(all)
+        Ok(prediction)
     }
 
     /// Saves it atomically, for [`Model::load`](super::Model::load).
@@ -324,8 +328,8 @@ impl Laplace {
         if temperature <= 0.0 {
             return Err(file.problem("its temperature is not positive"));
         }
-        let (point, indices) =
-            (file.take_model()?.point_estimate()?, file.take_indices("posterior.indices")?);
+        let point = file.take_model()?.point_estimate()?;
+        let indices = file.take_indices("posterior.indices")?;
         check_indices(&indices, &point).map_err(|error| file.problem(error))?;
         let size = indices.len();
         let factor = match file.tensors.remove("posterior.factor") {
@@ -336,8 +340,8 @@ impl Laplace {
             }
             _ => None,
         };
-        let factor =
-            factor.filter(|own| own.is_all_finite() && (0..size).all(|i| own[(i, i)] > 0.0));
+        let factor = factor
+            .filter(|factor| factor.is_all_finite() && (0..size).all(|i| factor[(i, i)] > 0.0));
         let factor = factor.ok_or_else(|| {
             file.problem(format!("`posterior.factor` is not a Cholesky factor for {size} weights"))
         })?;

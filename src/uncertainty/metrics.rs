@@ -50,7 +50,8 @@ impl Prediction {
     /// Scores it against the targets of its data, with intervals at this level.
     pub fn metrics(&self, level: f64) -> Result<Metrics> {
         require!(self.targets != Targets::Unknown, "the data has no targets to score against");
-        let (examples, cells) = (self.examples() as f64, self.mean.len());
+        let examples = self.examples() as f64;
+        let cells = self.mean.len();
         let truth = |at: usize| match &self.targets {
             Targets::Labels(labels) => {
                 f64::from(labels[at / self.outputs] as usize == at % self.outputs)
@@ -92,10 +93,8 @@ impl Prediction {
             let (class, confidence) = self.class(index);
             (confidence, truth(index * self.outputs + class) == 1.0)
         };
-        let (count, mut bins) = (
-            if self.loss == Loss::Bernoulli { cells } else { self.examples() },
-            [Bin::default(); BINS],
-        );
+        let count = if self.loss == Loss::Bernoulli { cells } else { self.examples() };
+        let mut bins = [Bin::default(); BINS];
         for (confidence, right) in (0..count).map(decision) {
             let bin = &mut bins[((confidence * BINS as f64) as usize).min(BINS - 1)];
             *bin = Bin {

@@ -20,17 +20,17 @@ mod factored;
 mod flat;
 mod folds;
 mod hmc;
-mod hyperpriors;
 #[cfg(feature = "laplace")]
 mod jacobian;
 #[cfg(feature = "laplace")]
 mod laplace;
 mod metrics;
+mod mixture;
 mod model;
-mod moments;
 mod monte_carlo;
 #[cfg(feature = "laplace")]
 mod precision;
+mod prediction;
 #[cfg(feature = "laplace")]
 mod subnetwork;
 
@@ -42,9 +42,9 @@ pub use hmc::{Draws, HmcConfig, HmcReport};
 pub use laplace::{Laplace, LaplaceConfig};
 pub use metrics::{Bin, Metrics};
 pub use model::{Link, MAX_SAMPLES, Model, PredictOptions};
-pub use moments::Prediction;
 #[cfg(feature = "laplace")]
 pub use precision::PriorPrecision;
+pub use prediction::Prediction;
 #[cfg(feature = "laplace")]
 pub use subnetwork::Selection;
 

@@ -4,13 +4,14 @@ use std::path::Path;
 
 #[cfg(feature = "laplace")]
 use super::Laplace;
-use super::moments::Mixture;
+use super::mixture::Mixture;
 use super::{Draws, Prediction, monte_carlo};
 use crate::error::require;
 use crate::io::{ModelFile, PosteriorKind};
 use crate::nn::{Columns, Likelihood, Preprocessing, Provenance, Snapshot};
 use crate::sparse::{Compact, Pruned};
-use crate::{Dataset, Device, Method, Result, Sequential};
+use crate::train::evaluation::outputs_on;
+use crate::{Dataset, Device, Result, Sequential};
 
 /// The most samples in a prediction.
 pub const MAX_SAMPLES: u32 = 1 << 24;
@@ -81,23 +82,22 @@ impl Model {
     /// The trainable network, or the point that a posterior was fitted around; or else the pruned one.
     pub fn network(&self) -> Result<&Snapshot, &Pruned> {
         match self {
-            Self::Network(own) => Ok(own),
-            Self::Pruned(own) => Err(own),
+            Self::Network(network) => Ok(network),
+            Self::Pruned(pruned) => Err(pruned),
             #[cfg(feature = "laplace")]
-            Self::Laplace(own) => Ok(own.point()),
-            Self::Draws(own) => Ok(own.point()),
+            Self::Laplace(laplace) => Ok(laplace.point()),
+            Self::Draws(draws) => Ok(draws.point()),
         }
     }
 
     /// What is done to raw examples.
     pub fn preprocessing(&self) -> Option<&Preprocessing> {
-        self.network().map_or_else(Pruned::preprocessing, |own| own.preprocessing.as_ref())
+        self.network().map_or_else(Pruned::preprocessing, |network| network.preprocessing.as_ref())
     }
 
     /// Sets that, for a model from a framework that did not record it.
     pub fn set_preprocessing(&mut self, preprocessing: Preprocessing) -> Result<()> {
-        let [inputs, outputs] = self.widths();
-        preprocessing.check(inputs, outputs)?;
+        preprocessing.check(self.inputs(), self.outputs())?;
         match self {
             Self::Network(network) => network.preprocessing = Some(preprocessing),
             Self::Pruned(pruned) => {
@@ -119,23 +119,34 @@ impl Model {
     /// Whether its prediction is the mean over samples of its noise, as for dropout and mean field.
     /// Sparse VD's is its pruned mean, which is what gets deployed.
     pub fn predicts_by_sampling(&self) -> bool {
-        let is_noisy = |method| !matches!(method, Method::Dense | Method::SparseVd);
-        matches!(self, Self::Network(network) if network.layers.iter().any(|(spec, _)| is_noisy(spec.method)))
+        let Self::Network(network) = self else { return false };
+        let mut meanings = network.layers.iter().map(|(spec, _)| spec.method.meaning());
+        meanings.any(|meaning| meaning.is_noisy() && !meaning.prunes)
     }
 
     /// What the outputs mean.
     pub fn likelihood(&self) -> &Likelihood {
-        self.network().map_or_else(Pruned::likelihood, |own| &own.likelihood)
+        self.network().map_or_else(Pruned::likelihood, |network| &network.likelihood)
+    }
+
+    /// The width of the input.
+    pub fn inputs(&self) -> usize {
+        self.network().map_or_else(Pruned::features, Snapshot::inputs)
+    }
+
+    /// The width of the output.
+    pub fn outputs(&self) -> usize {
+        self.network().map_or_else(Pruned::outputs, Snapshot::outputs)
     }
 
     /// The widths of the input and of the output.
     pub fn widths(&self) -> [usize; 2] {
-        self.network().map_or_else(|own| [own.features(), own.outputs()], Snapshot::widths)
+        [self.inputs(), self.outputs()]
     }
 
     fn mixture(&self, data: &Dataset) -> Result<Mixture> {
         self.network().map_or(Ok(()), Snapshot::check)?;
-        Mixture::new(data, self.widths()[1], self.likelihood(), self.preprocessing())
+        Mixture::new(data, self.outputs(), self.likelihood(), self.preprocessing())
     }
 
     /// Predicts for raw examples, whose targets may be [unknown](crate::data::Targets::Unknown).
@@ -150,24 +161,21 @@ impl Model {
             options.samples <= MAX_SAMPLES,
             "a prediction can take at most {MAX_SAMPLES} samples"
         );
-        let (mut mixture, all) = (self.mixture(data)?, 0..data.examples());
+        let mut mixture = self.mixture(data)?;
+        let examples = 0..data.examples();
         match self {
-            Self::Network(own) if options.samples == 0 => {
-                mixture.add_rows(all, &Sequential::from_snapshot(device, own)?.outputs_on(data)?)
+            Self::Network(network) if options.samples == 0 => mixture
+                .add_rows(examples, &Sequential::from_snapshot(device, network)?.outputs_on(data)?),
+            Self::Network(network) => {
+                let samples = options.samples as usize;
+                let add = |examples, outputs: &[f32]| mixture.add_rows(examples, outputs);
+                monte_carlo::sample(device, network, data, samples, options.seed, add)?
             }
-            Self::Network(own) => monte_carlo::sample(
-                device,
-                own,
-                data,
-                [options.samples.into(), options.seed],
-                &mut |examples, outputs| mixture.add_rows(examples, outputs),
-            )?,
-            Self::Pruned(own) => {
-                mixture.add_rows(all, &Compact::new(device, own.clone())?.outputs_on(data)?)
-            }
+            Self::Pruned(pruned) => mixture
+                .add_rows(examples, &outputs_on(&mut Compact::new(device, pruned.clone())?, data)?),
             #[cfg(feature = "laplace")]
-            Self::Laplace(own) => return own.predict(device, data, options),
-            Self::Draws(own) => own.sample(device, data, &mut mixture)?,
+            Self::Laplace(laplace) => return laplace.predict(device, data, options),
+            Self::Draws(draws) => draws.sample(device, data, &mut mixture)?,
         }
         mixture.finish()
     }
@@ -183,7 +191,7 @@ impl Model {
             (
                 model.widths(),
                 model.likelihood().loss(),
-                model.preprocessing().and_then(|own| own.columns.as_ref()).map(Columns::meaning),
+                model.preprocessing().and_then(|ends| ends.columns.as_ref()).map(Columns::meaning),
             )
         };
         require!(!models.is_empty(), "an ensemble needs a model");

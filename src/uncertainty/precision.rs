@@ -1,5 +1,7 @@
 //! Choosing the precision of a Laplace posterior's prior.
 
+use std::ops::RangeInclusive;
+
 use faer::{Mat, Side};
 use serde::Deserialize;
 
@@ -12,7 +14,7 @@ use crate::nn::{Snapshot, Unseen};
 use crate::{Dataset, Device, Error, Loss, Result, TrainConfig};
 
 /// The range in which it is tuned, in powers of ten, and the values tried in each.
-const DECADES: [i32; 2] = [-4, 8];
+const DECADES: RangeInclusive<i32> = -4..=8;
 const PER_DECADE: i32 = 3;
 /// Unseen rows must gain this many nats, in all, for each decade from the marginal likelihood's choice.
 const DECADE_COST: f64 = 0.3;
@@ -75,18 +77,28 @@ impl Subnetwork {
             curvatures.iter().map(|curvature| curvature / (curvature + prior)).sum()
         };
         let excess = |prior: f64| prior * squares - determined(prior);
-        Ok(10f64.powf(bisect(DECADES.map(f64::from), |decade| excess(10f64.powf(decade)))))
+        let decades = [*DECADES.start(), *DECADES.end()].map(f64::from);
+        Ok(10f64.powf(bisect(decades, |decade| excess(10f64.powf(decade)))))
     }
 }
 
-/// The predictions for some rows under each precision, from the lowest up.
-pub(super) struct Sweep(Vec<(f64, Trials)>);
+/// The predictions for some rows under one precision.
+struct Rung {
+    precision: f64,
+    trials: Trials,
+}
+
+/// The same under each precision, from the lowest up.
+pub(super) struct Sweep {
+    rungs: Vec<Rung>,
+}
 
 impl Sweep {
     pub(super) fn new(point: &Snapshot) -> Self {
-        let steps = PER_DECADE * DECADES[0]..=PER_DECADE * DECADES[1];
+        let steps = PER_DECADE * DECADES.start()..=PER_DECADE * DECADES.end();
         let precisions = steps.map(|step| 10f64.powf(f64::from(step) / f64::from(PER_DECADE)));
-        Self(precisions.map(|precision| (precision, Trials::new(point))).collect())
+        let rungs = precisions.map(|precision| Rung { precision, trials: Trials::new(point) });
+        Self { rungs: rungs.collect() }
     }
 
     /// In the eigenvectors of the curvature, each precision's variances are one product.
@@ -99,16 +111,16 @@ impl Sweep {
         let Subnetwork { point, indices, .. } = subnetwork;
         let eigen =
             subnetwork.shifted_curvature().self_adjoint_eigen(Side::Lower).map_err(failed)?;
-        let inverses = Mat::from_fn(indices.len(), self.0.len(), |i, j| {
-            ((eigen.S()[i] - 1.0).max(0.0) + self.0[j].0).recip()
+        let inverses = Mat::from_fn(indices.len(), self.rungs.len(), |i, j| {
+            ((eigen.S()[i] - 1.0).max(0.0) + self.rungs[j].precision).recip()
         });
-        let width = point.widths()[1];
+        let width = point.outputs();
         let targets = targets_of(point, data)?;
         linearise(device, point, indices, data, |first, outputs, rows| {
             let mut turned = rows.transpose() * eigen.U();
             turned.col_iter_mut().flat_map(|col| col.iter_mut()).for_each(|value| *value *= *value);
             let variances = turned * &inverses;
-            for (column, (_, trials)) in self.0.iter_mut().enumerate() {
+            for (column, Rung { trials, .. }) in self.rungs.iter_mut().enumerate() {
                 let of_rows =
                     outputs.chunks(width).zip(variances.col_as_slice(column).chunks(width));
                 for ((outputs, variances), target) in of_rows.zip(&targets[first..]) {
@@ -152,20 +164,24 @@ impl Sweep {
     }
 
     pub(super) fn rows(&self) -> usize {
-        self.0[0].1.rows()
+        self.rungs[0].trials.rows()
     }
 
     /// The best precision for unseen rows, and its calibration.
     pub(super) fn best(&self, most_likely: f64) -> (f64, Calibration) {
-        let scored = self.0.iter().map(|(precision, trials)| {
+        let mut best = (most_likely, Calibration::Temperature(1.0));
+        let mut least_cost = f64::INFINITY;
+        for Rung { precision, trials } in &self.rungs {
             let calibration = trials.calibration();
-            let cost = DECADE_COST * (precision / most_likely).log10().abs() / trials.rows() as f64;
-            (mean(trials.nlls(&calibration)) + cost, *precision, calibration)
-        });
-        let best = scored.min_by(|a, b| a.0.total_cmp(&b.0));
-        best.map_or((most_likely, Calibration::Temperature(1.0)), |(_, precision, calibration)| {
-            (precision, calibration)
-        })
+            let decades = (precision / most_likely).log10().abs();
+            let cost =
+                mean(trials.nlls(&calibration)) + DECADE_COST * decades / trials.rows() as f64;
+            if cost < least_cost {
+                least_cost = cost;
+                best = (*precision, calibration);
+            }
+        }
+        best
     }
 }
 
@@ -179,13 +195,10 @@ pub(super) fn harmless(
     let rows = (0..data.examples() as u32).step_by(data.examples().div_ceil(CHECKED_ROWS));
     let mut sweep = Sweep::new(&subnetwork.point);
     sweep.add(device, subnetwork, &data.select(&Vec::from_iter(rows))?)?;
-    let nlls = Vec::from_iter(
-        sweep
-            .0
-            .iter()
-            .map(|(precision, trials)| (*precision, mean(trials.nlls(&trials.as_it_is())))),
-    );
-    let (highest, of_point) = nlls[nlls.len() - 1];
-    let harmless = nlls.iter().rev().take_while(|(_, nll)| *nll <= of_point + HARMLESS_RISE);
-    Ok(harmless.last().map_or(highest, |(precision, _)| *precision).max(most_likely))
+    let nll = |rung: &Rung| mean(rung.trials.nlls(&rung.trials.as_it_is()));
+    // The narrowest prior stands for the point estimate.
+    let narrowest = &sweep.rungs[sweep.rungs.len() - 1];
+    let allowed = nll(narrowest) + HARMLESS_RISE;
+    let widest = sweep.rungs.iter().rev().take_while(|rung| nll(rung) <= allowed).last();
+    Ok(widest.unwrap_or(narrowest).precision.max(most_likely))
 }

@@ -2,14 +2,14 @@
 
 use super::curvature;
 use crate::error::require;
-use crate::nn::{Likelihood, Snapshot};
+use crate::nn::{Likelihood, Parameters, Snapshot, Spec};
 use crate::optim::RateSchedule;
 use crate::reference::formulas::log_alpha;
 use crate::running::Running;
-use crate::{Dataset, Device, Method, Result, Rule, Sequential, TrainConfig, Trainer};
+use crate::{Dataset, Device, Result, Rule, Sequential, TrainConfig, Trainer};
 
-/// SWAG's iterates, and the steps between them.
-const SWAG: [u64; 2] = [40, 50];
+const SWAG_ITERATES: u64 = 40;
+const STEPS_BETWEEN_ITERATES: u64 = 50;
 
 /// Which weights get a posterior.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,39 +52,23 @@ impl Selection {
             // So those below the prior's come last, the most curved first.
             Self::Variance => curvature::diagonal(device, &point, data)?
                 .into_iter()
-                .map(|own| if own >= 1.0 { own.recip() } else { -own.recip() })
+                .map(
+                    |curvature| {
+                        if curvature >= 1.0 { curvature.recip() } else { -curvature.recip() }
+                    },
+                )
                 .collect(),
             Self::Swag => swag(device, point, data, seed)?,
             Self::Magnitude => magnitudes().collect(),
             Self::LastLayer => {
-                let first = values.len() - model.layers[model.layers.len() - 1].0.flat_len();
+                let first = values.len() - model.specs().last().map_or(0, Spec::flat_len);
                 magnitudes()
                     .enumerate()
-                    .map(|(at, own)| if at < first { f64::NAN } else { own })
+                    .map(|(at, magnitude)| if at < first { f64::NAN } else { magnitude })
                     .collect()
             }
             Self::Kept => {
-                let merit = |(layer, at): (usize, usize)| {
-                    let (spec, own) = &model.layers[layer];
-                    let spread = own
-                        .spread
-                        .as_ref()
-                        .and_then(|all| all.get(at))
-                        .filter(|_| spec.method == Method::SparseVd);
-                    let kept = spread
-                        .zip(point.layers[layer].1.theta.get(at))
-                        .filter(|(_, theta)| **theta != 0.0);
-                    kept.map_or(f64::NAN, |(&spread, &theta)| {
-                        -log_alpha(theta.into(), spread.into())
-                    })
-                };
-                model
-                    .specs()
-                    .iter()
-                    .enumerate()
-                    .flat_map(|(layer, spec)| (0..spec.flat_len()).map(move |at| (layer, at)))
-                    .map(merit)
-                    .collect()
+                model.layers.iter().flat_map(|(spec, layer)| certainties(spec, layer)).collect()
             }
         };
         let mut order: Vec<_> =
@@ -104,6 +88,19 @@ impl Selection {
     }
 }
 
+/// The negative log α of each weight that pruning keeps, and NaN for every other parameter.
+fn certainties(spec: &Spec, parameters: &Parameters) -> Vec<f64> {
+    let mut merits = vec![f64::NAN; spec.flat_len()];
+    if let Some(log_sigma2) = parameters.spread.as_ref().filter(|_| spec.method.meaning().prunes) {
+        for (place, theta) in parameters.masked(spec).into_iter().enumerate() {
+            if theta != 0.0 {
+                merits[place] = -log_alpha(theta.into(), log_sigma2[place].into());
+            }
+        }
+    }
+    merits
+}
+
 /// Each parameter's variance along a walk of SGD at a constant rate.
 fn swag(device: &Device, mut model: Snapshot, data: &Dataset, seed: u64) -> Result<Vec<f64>> {
     // A small noise would multiply the step, and make the walk diverge.
@@ -111,9 +108,10 @@ fn swag(device: &Device, mut model: Snapshot, data: &Dataset, seed: u64) -> Resu
         log_variance.fill(0.0);
         *learned = false;
     }
-    let ([iterates, gap], batch_size) = (SWAG, data.examples().div_ceil(4).min(100));
+    let batch_size = data.examples().div_ceil(4).min(100);
+    let steps_per_epoch = data.examples().div_ceil(batch_size) as u64;
     let config = TrainConfig {
-        epochs: (iterates * gap).div_ceil(data.examples().div_ceil(batch_size) as u64),
+        epochs: (SWAG_ITERATES * STEPS_BETWEEN_ITERATES).div_ceil(steps_per_epoch),
         batch_size,
         learning_rate: 0.003,
         schedule: RateSchedule::Constant,
@@ -123,8 +121,10 @@ fn swag(device: &Device, mut model: Snapshot, data: &Dataset, seed: u64) -> Resu
     };
     let mut trainer = Trainer::new(Sequential::from_snapshot(device, &model)?, data, config)?;
     let mut walk = Running::default();
-    for _ in 0..iterates {
-        (0..gap).try_for_each(|_| trainer.step().map(drop))?;
+    for _ in 0..SWAG_ITERATES {
+        for _ in 0..STEPS_BETWEEN_ITERATES {
+            trainer.step()?;
+        }
         walk.add(&trainer.snapshot()?.flat());
     }
     trainer.report().map(|_| walk.variances().collect())

@@ -51,19 +51,19 @@ pub fn allocate(device: &CudaDevice, shape: &Shape, dtype: DType) -> Result<Stor
 }
 
 /// A device on candle's stream, and the workspace that must outlive it.
-pub fn device(own: &CudaDevice) -> Result<(Device, Storage)> {
+pub fn device(gpu: &CudaDevice) -> Result<(Device, Storage)> {
     static KERNELS: Mutex<BTreeMap<usize, CudaKernels>> = Mutex::new(BTreeMap::new());
-    let (stream, mut all) =
-        (own.cuda_stream(), KERNELS.lock().unwrap_or_else(PoisonError::into_inner));
+    let stream = gpu.cuda_stream();
+    let mut by_gpu = KERNELS.lock().unwrap_or_else(PoisonError::into_inner);
     let ordinal = stream.context().ordinal();
-    let kernels = match all.entry(ordinal) {
+    let kernels = match by_gpu.entry(ordinal) {
         Entry::Occupied(entry) => entry.into_mut(),
         Entry::Vacant(entry) => entry
             .insert(CudaKernels::primary(ordinal, CudaOptions::default()).map_err(Error::wrap)?),
     };
     // SAFETY: a workspace may hold anything.
     let workspace =
-        unsafe { own.alloc_uninit(&kernels.workspace_bytes().div_ceil(4).into(), DType::F32) }?;
+        unsafe { gpu.alloc_uninit(&kernels.workspace_bytes().div_ceil(4).into(), DType::F32) }?;
     let borrowed = BorrowedStream {
         stream: stream.cu_stream().addr(),
         workspace: NonZero::new(address(&workspace)?.0),

@@ -79,7 +79,8 @@ pub fn attach(
     };
     // candle runs a whole backward pass on one thread.
     let left: Arc<Mutex<HashMap<ThreadId, Three>>> = Arc::default();
-    let (absent, shared) = (Tensor::zeros((), DType::F32, any.device())?, left.clone());
+    let absent = Tensor::zeros((), DType::F32, any.device())?;
+    let shared = left.clone();
     let [a, b, c, d, e] = inputs.map(|input| input.unwrap_or(&absent));
     let pick_up = move |_: &Tensor| {
         Ok(shared
@@ -93,7 +94,8 @@ pub fn attach(
         e,
         Node { output: Some(target.fresh((), DType::F32)?).into(), backward: pick_up },
     )?;
-    let (zero, tracked) = (absent.clone(), side.track_op());
+    let zero = absent.clone();
+    let tracked = side.track_op();
     let main = move |g: &Tensor| {
         let [a, b, c, d, e] = backward(g)?;
         if tracked {

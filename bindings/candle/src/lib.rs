@@ -86,7 +86,7 @@ impl Layer {
 
     /// Copies its parameters to the host.
     pub fn values(&self) -> Result<Parameters> {
-        self.parameters().try_map(|own| own.flatten_all()?.to_vec1())
+        self.parameters().try_map(|tensor| tensor.flatten_all()?.to_vec1())
     }
 
     /// The KL divergence from the prior, summed over the layer.

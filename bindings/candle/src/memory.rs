@@ -69,8 +69,8 @@ impl Target {
                 )
             }
             #[cfg(feature = "cuda")]
-            candle_core::Device::Cuda(own) => {
-                crate::cuda::device(own).map(|(device, room)| (device, Some(room)))?
+            candle_core::Device::Cuda(gpu) => {
+                crate::cuda::device(gpu).map(|(device, room)| (device, Some(room)))?
             }
             other => bail!(
                 "sparse-vd runs on the CPU, and with its `cuda` feature on CUDA, not on {other:?}"
@@ -93,7 +93,7 @@ impl Target {
         let shape = shape.into();
         let storage = match (&self.owner, dtype) {
             #[cfg(feature = "cuda")]
-            (candle_core::Device::Cuda(own), _) => crate::cuda::allocate(own, &shape, dtype)?,
+            (candle_core::Device::Cuda(gpu), _) => crate::cuda::allocate(gpu, &shape, dtype)?,
             (_, DType::F64) => Storage::Cpu(CpuStorage::F64(vec![0.0; shape.elem_count()])),
             _ => Storage::Cpu(CpuStorage::F32(vec![0.0; shape.elem_count()])),
         };

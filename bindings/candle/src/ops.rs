@@ -9,8 +9,8 @@ use crate::graph::attach;
 use crate::memory::{Fresh, Locked, Target, lock};
 
 /// The input, and then the parameters.
-fn five<T>(x: Option<T>, all: Parameters<T>) -> [Option<T>; 5] {
-    [x, Some(all.theta), all.spread, all.bias, all.bias_spread]
+fn five<T>(x: Option<T>, parameters: Parameters<T>) -> [Option<T>; 5] {
+    [x, Some(parameters.theta), parameters.spread, parameters.bias, parameters.bias_spread]
 }
 
 /// A layer's parameters, checked and contiguous.
@@ -23,7 +23,7 @@ struct Bound {
 impl Bound {
     fn new(spec: &Spec, parameters: Parameters<&Tensor>) -> Result<Self> {
         spec.check().map_err(Error::wrap)?;
-        let found = parameters.map(|own| own.dims().to_vec());
+        let found = parameters.map(|tensor| tensor.dims().to_vec());
         if found != spec.dimensions() {
             bail!(
                 "the parameters have the shapes {found:?}, but the layer needs {:?}",
@@ -45,7 +45,7 @@ impl Bound {
         locked
             .as_ref()
             .zip(self.spec.shapes())
-            .try_map(|(own, shape)| target.view(own, Some(shape)))
+            .try_map(|(tensor, shape)| target.view(tensor, Some(shape)))
     }
 
     /// Gradients that `write` fills.
@@ -54,13 +54,13 @@ impl Bound {
         target: &Target,
         write: impl FnOnce(Parameters<ViewMut<'_>>) -> Result<()>,
     ) -> Result<Parameters<Tensor>> {
-        let mut all = self.spec.dimensions().try_map(|shape| target.fresh(shape, DType::F32))?;
+        let mut gradients = self.spec.dimensions().try_map(|shape| target.fresh(shape, DType::F32))?;
         write(
-            all.as_mut()
+            gradients.as_mut()
                 .zip(self.spec.shapes())
-                .try_map(|(own, shape)| target.view_mut(own, Some(shape)))?,
+                .try_map(|(tensor, shape)| target.view_mut(tensor, Some(shape)))?,
         )?;
-        Ok(all.map(Fresh::into_tensor))
+        Ok(gradients.map(Fresh::into_tensor))
     }
 }
 
@@ -85,12 +85,14 @@ pub fn forward(
     let batch = leading.iter().product();
     let [inputs, outputs] = [spec.inputs(), spec.outputs()].map(|cols| Some([batch, cols]));
     let sizes = spec
-        .workspace_sizes(target.device.precision(), sampling.map(|own| own.estimator))
+        .workspace_sizes(target.device.precision(), sampling.map(|sampling| sampling.estimator))
         .map(|size| size.shape(batch));
     let with_pass = {
-        let (layer, x) = (layer.clone(), x.clone());
+        let layer = layer.clone();
+        let x = x.clone();
         move |target: &Target, run: &mut dyn FnMut(Pass<'_>) -> Result<()>| {
-            let (parameters, x) = (layer.lock(), lock(&x));
+            let parameters = layer.lock();
+            let x = lock(&x);
             run(Pass::new(
                 &target.device,
                 &layer.spec,
@@ -101,25 +103,26 @@ pub fn forward(
             .map_err(Error::wrap)?)
         }
     };
-    let (mut y, mut saved) = (
-        target.fresh([leading, &spec.output()[..rank]].concat(), x.dtype())?,
-        target.workspace(sizes[0])?,
-    );
+    let mut y = target.fresh([leading, &spec.output()[..rank]].concat(), x.dtype())?;
+    let mut saved = target.workspace(sizes[0])?;
     with_pass(&target, &mut |pass| {
         pass.forward(target.view_mut(&mut saved, None)?, target.view_mut(&mut y, outputs)?)
             .map_err(Error::wrap)
     })?;
 
-    let (saved, own, input) = (saved.into_tensor(), layer.clone(), x.clone());
+    let saved = saved.into_tensor();
+    let kept = layer.clone();
+    let input = x.clone();
     attach(&target, y, five(Some(&x), layer.parameters.as_ref()), move |g| {
-        let (target, g) = (Target::of(&input)?, g.contiguous()?);
-        let (mut dx, mut scratch) = (
-            input.track_op().then(|| target.fresh(input.shape(), input.dtype())).transpose()?,
-            target.workspace(sizes[1])?,
-        );
-        let gradients = own.gradients(&target, |mut gradients| {
+        let target = Target::of(&input)?;
+        let g = g.contiguous()?;
+        let mut dx =
+            input.track_op().then(|| target.fresh(input.shape(), input.dtype())).transpose()?;
+        let mut scratch = target.workspace(sizes[1])?;
+        let gradients = kept.gradients(&target, |mut gradients| {
             with_pass(&target, &mut |pass| {
-                let (saved, g) = (lock(&saved), lock(&g));
+                let saved = lock(&saved);
+                let g = lock(&g);
                 let memory = Backward {
                     saved: target.view(&saved, None)?,
                     scratch: target.view_mut(&mut scratch, None)?,
@@ -137,21 +140,21 @@ pub fn forward(
 
 /// A layer's KL divergence from its prior, as a sum: an f32 scalar.
 pub fn kl(spec: &Spec, parameters: Parameters<&Tensor>) -> Result<Tensor> {
-    let (layer, target, shape) =
-        (Bound::new(spec, parameters)?, Target::of(parameters.theta)?, spec.kl_totals());
+    let layer = Bound::new(spec, parameters)?;
+    let target = Target::of(parameters.theta)?;
+    let shape = spec.kl_totals();
     if shape[0] == 0 {
         return Tensor::zeros((), DType::F32, parameters.theta.device());
     }
-    let (mut totals, mut workspace) =
-        (target.fresh(&shape, DType::F64)?, target.fresh(&Kl::WORKSPACE, DType::F64)?);
-    let (room, out) = (
-        target.view_mut(&mut workspace, Some(Kl::WORKSPACE))?,
-        target.view_mut(&mut totals, Some(shape))?,
-    );
+    let mut totals = target.fresh(&shape, DType::F64)?;
+    let mut workspace = target.fresh(&Kl::WORKSPACE, DType::F64)?;
+    let room = target.view_mut(&mut workspace, Some(Kl::WORKSPACE))?;
+    let out = target.view_mut(&mut totals, Some(shape))?;
     spec.kl(&target.device, layer.views(&target, &layer.lock())?, room, out)
         .map_err(Error::wrap)?;
 
-    let (own, depends) = (layer.clone(), five(None, spec.kl_depends_on()));
+    let kept = layer.clone();
+    let depends = five(None, spec.kl_depends_on());
     let mut inputs = five(None, layer.parameters.as_ref());
     inputs
         .iter_mut()
@@ -159,14 +162,14 @@ pub fn kl(spec: &Spec, parameters: Parameters<&Tensor>) -> Result<Tensor> {
         .for_each(|(input, depends)| *input = input.filter(|_| depends == Some(true)));
     let totals = attach(&target, totals, inputs, move |g| {
         // Every total has the gradient of their sum. Reading a GPU's would wait for it.
-        let (target, g) =
-            (Target::of(&own.parameters.theta)?, g.flatten_all()?.get(0)?.to_dtype(DType::F32)?);
+        let target = Target::of(&kept.parameters.theta)?;
+        let g = g.flatten_all()?.get(0)?.to_dtype(DType::F32)?;
         let factor = if g.device().is_cpu() { g.to_scalar()? } else { 1.0 };
-        let gradients = own.gradients(&target, |gradients| {
-            own.spec
+        let gradients = kept.gradients(&target, |gradients| {
+            kept.spec
                 .kl_backward(
                     &target.device,
-                    own.views(&target, &own.lock())?,
+                    kept.views(&target, &kept.lock())?,
                     factor,
                     gradients,
                     false,
@@ -174,12 +177,12 @@ pub fn kl(spec: &Spec, parameters: Parameters<&Tensor>) -> Result<Tensor> {
                 .map_err(Error::wrap)
         })?;
         let scaled = gradients
-            .try_map(|own| if g.device().is_cpu() { Ok(own) } else { own.broadcast_mul(&g) })?;
-        let mut all = five(None, scaled);
-        all.iter_mut().zip(depends).for_each(|(gradient, depends)| {
+            .try_map(|gradient| if g.device().is_cpu() { Ok(gradient) } else { gradient.broadcast_mul(&g) })?;
+        let mut gradients = five(None, scaled);
+        gradients.iter_mut().zip(depends).for_each(|(gradient, depends)| {
             *gradient = gradient.take().filter(|_| depends == Some(true))
         });
-        Ok(all)
+        Ok(gradients)
     })?;
     totals.narrow(1, 0, 1)?.sum_all()?.to_dtype(DType::F32)
 }

@@ -1,64 +1,70 @@
-//! A layer's passes, its KL divergence and its optimiser step.
+//! A layer's passes and its KL divergence.
 
 use pyo3::prelude::*;
 use serde::Deserialize;
-use sparse_vd::nn::{Backward, LayerStep, Parameters, Pass, Sampling};
-use sparse_vd::ops::{Kl, Parameter, Update};
-use sparse_vd::tensor::ALIGNMENT;
-use sparse_vd::{
-    Activation, DType, Draw, Estimator, MAX_DIMENSION, Precision, Rule, Spec, Step, View, ViewMut,
-};
+use sparse_vd::nn::{Backward, Parameters, Pass};
+use sparse_vd::ops::Kl;
+use sparse_vd::tensor::{ALIGNMENT, WorkspaceSize};
+use sparse_vd::{Activation, DType, Device, Estimator, Spec, View, ViewMut};
 
 use crate::Result;
-use crate::memory::{Flat, Live, Matrix, Place, Target, shaped, workspace};
+use crate::call::Call;
+use crate::memory::{Flat, Matrix};
+use crate::outline::with_placeholder_image;
+use crate::place::{Place, Precision};
 
-/// A forward pass's place, precision (its number in `Precision::ALL`), parameters, input, and
-/// noise: the key's address, the draw and the row offset.
-type Call = (Place, usize, Vec<Flat>, Matrix, Option<(u64, u32, u32)>);
-
-/// Adam's learning rate, betas, epsilon and weight decay, and the steps so far.
-type Settings = (f64, (f64, f64), f64, f32, u64);
-
-/// A tensor's values, gradient and two moments.
-type State = [Flat; 4];
-
-fn step((learning_rate, (beta1, beta2), epsilon, _, index): Settings) -> Step {
-    Step { rule: Rule::Adam { beta1, beta2, epsilon }, learning_rate, index }
+/// What there is to know of a parameter.
+#[pyclass(frozen, get_all)]
+pub struct ParameterFacts {
+    name: &'static str,
+    dimensions: Vec<usize>,
+    is_spread: bool,
+    is_in_kl: bool,
 }
 
-fn parameter(
-    target: &Target,
-    state: State,
-    shape: [usize; 2],
-) -> Result<(Parameter<'_>, ViewMut<'_>)> {
-    let [value, gradient, first, second] =
-        state.map(|flat| target.view_mut(DType::F32, shaped(flat, shape)?));
-    Ok((Parameter { value: value?, first_moment: first?, second_moment: Some(second?) }, gradient?))
+/// The size of a workspace.
+#[pyclass(frozen, get_all)]
+#[derive(Clone, Copy)]
+pub struct WorkspaceBytes {
+    fixed: usize,
+    per_example: usize,
 }
 
-/// One step of Adam on any f32 tensor.
-#[pyfunction]
-pub fn adam(
-    py: Python<'_>,
-    place: Place,
-    state: State,
-    settings: Settings,
-    live: Option<Live>,
-) -> Result<()> {
-    py.detach(|| {
-        let (target, len) = (Target::stepping(place, live)?, state[0].1);
-        for start in (0..len).step_by(MAX_DIMENSION) {
-            let part = state.map(|(address, len)| {
-                (address + 4 * start as u64, len.saturating_sub(start).min(MAX_DIMENSION))
-            });
-            let (parameter, gradient) = parameter(&target, part, [1, part[0].1])?;
-            target.device.update(Update {
-                weight_decay: settings.3,
-                ..Update::plain(parameter, gradient.view(), step(settings))
-            })?;
-        }
-        Ok(())
-    })
+impl From<WorkspaceSize> for WorkspaceBytes {
+    fn from(size: WorkspaceSize) -> Self {
+        Self { fixed: size.fixed * ALIGNMENT, per_example: size.per_example * ALIGNMENT }
+    }
+}
+
+/// The sizes of both workspaces of a pass.
+#[pyclass(frozen, get_all)]
+pub struct Workspaces {
+    saved: WorkspaceBytes,
+    scratch: WorkspaceBytes,
+}
+
+/// The memory of a backward pass, as in [`Backward`].
+#[pyclass(frozen)]
+pub struct BackwardMemory {
+    saved: Flat,
+    scratch: Flat,
+    g: Matrix,
+    dx: Option<Matrix>,
+    gradients: Option<Vec<Flat>>,
+}
+
+#[pymethods]
+impl BackwardMemory {
+    #[new]
+    fn new(
+        saved: Flat,
+        scratch: Flat,
+        g: Matrix,
+        dx: Option<Matrix>,
+        gradients: Option<Vec<Flat>>,
+    ) -> Self {
+        Self { saved, scratch, g, dx, gradients }
+    }
 }
 
 /// A layer for inputs of one size.
@@ -66,139 +72,179 @@ pub fn adam(
 #[derive(Deserialize)]
 pub struct Layer {
     #[serde(flatten)]
-    spec: Spec,
+    pub spec: Spec,
     estimator: Estimator,
 }
 
 impl Layer {
-    fn parameters<'a>(&self, target: &'a Target, given: &[Flat]) -> Result<Parameters<View<'a>>> {
-        self.spec
-            .shapes()
-            .zip_list(given)?
-            .try_map(|(shape, &flat)| target.view(DType::F32, shaped(flat, shape)?))
-    }
-
-    /// An empty gradient is one that will not be written.
-    fn gradients<'a>(&self, target: &'a Target, given: &[Flat]) -> Result<Parameters<ViewMut<'a>>> {
-        let all = self.spec.shapes().zip_list(given)?;
-        all.try_map(|(shape, &flat)| {
-            target.view_mut(DType::F32, shaped(flat, if flat.1 == 0 { [0; 2] } else { shape })?)
+    /// # Safety
+    /// As for [`Matrix::view`].
+    unsafe fn views<'a>(&self, device: &'a Device, given: &[Flat]) -> Result<Parameters<View<'a>>> {
+        self.spec.shapes().zip_list(given)?.try_map(|(shape, flat)| {
+            // SAFETY: the caller's promise.
+            unsafe { flat.shaped(shape)?.view(device, DType::F32) }
         })
     }
 
-    fn with_pass(
+    /// An empty gradient is one that will not be written.
+    ///
+    /// # Safety
+    /// As for [`Matrix::view_mut`].
+    unsafe fn gradients<'a>(
         &self,
-        call: Call,
-        run: impl FnOnce(&Target, Pass<'_>, DType) -> Result<()>,
-    ) -> Result<()> {
-        let (place, precision, parameters, x, noise) = call;
-        let precision = Precision::ALL[precision];
-        let target = Target::new(place, precision, noise.map_or(0, |(key, ..)| key))?;
-        let sampling = noise.map(|(_, index, row_offset)| Sampling {
-            estimator: self.estimator,
-            draw: Draw { seed: 0, index, row_offset },
-            layer: 0,
-            salt: target.salt,
-        });
-        let (parameters, x) =
-            (self.parameters(&target, &parameters)?, target.view(precision.dtype(), x)?);
-        run(
-            &target,
-            Pass::new(&target.device, &self.spec, parameters, x, sampling)?,
-            precision.dtype(),
-        )
+        device: &'a Device,
+        given: &[Flat],
+    ) -> Result<Parameters<ViewMut<'a>>> {
+        self.spec.shapes().zip_list(given)?.try_map(|(shape, flat)| {
+            let shape = if flat.len == 0 { [0, 0] } else { shape };
+            // SAFETY: the caller's promise.
+            unsafe { flat.shaped(shape)?.view_mut(device, DType::F32) }
+        })
+    }
+
+    /// # Safety
+    /// The [package's promise](crate).
+    unsafe fn pass<'a>(&'a self, device: &'a Device, call: &Call) -> Result<Pass<'a>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let parameters = self.views(device, &call.parameters)?;
+            let x = call.x.view(device, device.precision().dtype())?;
+            Ok(Pass::new(device, &self.spec, parameters, x, call.sampling(self.estimator))?)
+        }
     }
 }
 
 #[pymethods]
 impl Layer {
-    /// From a layer's entry in a model file, with an `estimator`.
+    /// From a layer's entry in a model file, with an `estimator` and without an image's sides. The
+    /// parameters do not depend on those, so with no `image` the smallest will do.
     #[new]
-    fn new(json: &str) -> Result<Self> {
-        let layer: Self = serde_json::from_str(json)?;
+    fn new(entry: &str, image: Option<[usize; 2]>) -> Result<Self> {
+        let entry = with_placeholder_image(serde_json::from_str(entry)?);
+        let mut layer: Self = serde_json::from_value(entry)?;
+        if let Some(convolution) = layer.spec.convolution() {
+            layer.spec = layer.spec.on_image(image.unwrap_or(convolution.window.extent()));
+        }
         layer.spec.check()?;
         Ok(layer)
     }
 
-    /// Each parameter's name and dimensions, and whether the KL depends on it.
-    fn describe(&self) -> Vec<(&'static str, Vec<usize>, bool)> {
-        let all = self.spec.names().zip(self.spec.dimensions()).zip(self.spec.kl_depends_on());
-        all.into_iter().map(|((name, dimensions), in_kl)| (name, dimensions, in_kl)).collect()
+    /// In the order in which every call takes them.
+    #[getter]
+    fn parameters(&self) -> Vec<ParameterFacts> {
+        let spec = &self.spec;
+        let spreads = Parameters {
+            theta: false,
+            spread: Some(true),
+            bias: Some(false),
+            bias_spread: Some(true),
+        };
+        let facts = spec.names().zip(spec.dimensions()).zip(spreads).zip(spec.kl_depends_on());
+        let describe = |(((name, dimensions), is_spread), is_in_kl)| ParameterFacts {
+            name,
+            dimensions,
+            is_spread,
+            is_in_kl,
+        };
+        facts.into_iter().map(describe).collect()
     }
 
     /// The value that a spread starts from.
+    #[getter]
     fn initial_spread(&self) -> f32 {
         self.spec.initial_spread()
     }
 
-    /// One output's channels, height and width.
-    fn output(&self) -> [usize; 3] {
-        self.spec.output()
+    #[getter]
+    fn is_noisy(&self) -> bool {
+        self.spec.method.meaning().is_noisy()
     }
 
-    /// The bytes of `saved` and of `scratch`, each for any batch and for each example.
-    fn workspaces(&self, precision: usize, sampled: bool) -> [[usize; 2]; 2] {
-        let sizes =
-            self.spec.workspace_sizes(Precision::ALL[precision], sampled.then_some(self.estimator));
-        sizes.map(|size| [size.fixed * ALIGNMENT, size.per_example * ALIGNMENT])
+    #[getter]
+    fn prunes(&self) -> bool {
+        self.spec.method.meaning().prunes
     }
 
-    fn forward(&self, py: Python<'_>, call: Call, saved: Flat, y: Matrix) -> Result<()> {
-        py.detach(|| {
-            self.with_pass(call, |target, pass, dtype| {
-                Ok(pass.forward(
-                    target.view_mut(DType::U8, workspace(saved))?,
-                    target.view_mut(dtype, y)?,
-                )?)
-            })
+    /// The dimensions of one output: its values, or its channels, height and width.
+    #[getter]
+    fn output(&self) -> Vec<usize> {
+        match self.spec.convolution() {
+            Some(_) => self.spec.output().into(),
+            None => vec![self.spec.outputs()],
+        }
+    }
+
+    fn workspaces(&self, precision: Precision, is_sampled: bool) -> Workspaces {
+        let estimator = is_sampled.then_some(self.estimator);
+        let [saved, scratch] = self.spec.workspace_sizes(precision.into(), estimator);
+        Workspaces { saved: saved.into(), scratch: scratch.into() }
+    }
+
+    /// # Safety
+    /// The [package's promise](crate).
+    unsafe fn forward(&self, py: Python<'_>, call: &Call, saved: Flat, y: Matrix) -> Result<()> {
+        // SAFETY: the caller's promise.
+        py.detach(|| unsafe {
+            let device = call.device()?;
+            let saved = saved.as_workspace().view_mut(&device, DType::U8)?;
+            let y = y.view_mut(&device, device.precision().dtype())?;
+            Ok(self.pass(&device, call)?.forward(saved, y)?)
         })
     }
 
-    fn backward(
+    /// # Safety
+    /// The [package's promise](crate).
+    unsafe fn backward(&self, py: Python<'_>, call: &Call, memory: &BackwardMemory) -> Result<()> {
+        // SAFETY: the caller's promise.
+        py.detach(|| unsafe {
+            let device = call.device()?;
+            let dtype = device.precision().dtype();
+            let gradients = memory.gradients.as_ref().map(|given| self.gradients(&device, given));
+            Ok(self.pass(&device, call)?.backward(Backward {
+                saved: memory.saved.as_workspace().view(&device, DType::U8)?,
+                scratch: memory.scratch.as_workspace().view_mut(&device, DType::U8)?,
+                g: memory.g.view(&device, dtype)?,
+                input_activation: Activation::Identity,
+                dx: memory.dx.map(|dx| dx.view_mut(&device, dtype)).transpose()?,
+                gradients: gradients.transpose()?,
+            })?)
+        })
+    }
+
+    /// The shape of the f64 totals that `kl` writes; see [`Spec::kl`].
+    #[getter]
+    fn kl_totals(&self) -> [usize; 2] {
+        self.spec.kl_totals()
+    }
+
+    /// The shape of its f64 workspace.
+    #[getter]
+    fn kl_workspace(&self) -> [usize; 2] {
+        Kl::WORKSPACE
+    }
+
+    /// # Safety
+    /// The [package's promise](crate).
+    unsafe fn kl(
         &self,
         py: Python<'_>,
-        call: Call,
-        spaces: [Flat; 2],
-        g: Matrix,
-        dx: Option<Matrix>,
-        gradients: Option<Vec<Flat>>,
+        place: Place,
+        parameters: Vec<Flat>,
+        workspace: Flat,
+        totals: Flat,
     ) -> Result<()> {
-        let run = |target: &Target, pass: Pass<'_>, dtype| {
-            Ok(pass.backward(Backward {
-                saved: target.view(DType::U8, workspace(spaces[0]))?,
-                scratch: target.view_mut(DType::U8, workspace(spaces[1]))?,
-                g: target.view(dtype, g)?,
-                input_activation: Activation::Identity,
-                dx: dx.map(|dx| target.view_mut(dtype, dx)).transpose()?,
-                gradients: gradients.map(|all| self.gradients(target, &all)).transpose()?,
-            })?)
-        };
-        py.detach(|| self.with_pass(call, run))
-    }
-
-    /// The rows of the f64 matrix, two wide, that `kl` takes: its totals, and then its workspace.
-    fn kl_rows(&self) -> [usize; 2] {
-        [self.spec.kl_totals()[0], Kl::WORKSPACE[0]]
-    }
-
-    fn kl(&self, py: Python<'_>, place: Place, parameters: Vec<Flat>, room: Flat) -> Result<()> {
-        py.detach(|| {
-            let (target, [rows, spare]) = (Target::new(place, Precision::F32, 0)?, self.kl_rows());
-            let (address, ..) = shaped(room, [rows + spare, 2])?;
-            let (totals, workspace) = (
-                target.view_mut(DType::F64, (address, rows, 2, 2))?,
-                target.view_mut(DType::F64, (address + 16 * rows as u64, spare, 2, 2))?,
-            );
-            Ok(self.spec.kl(
-                &target.device,
-                self.parameters(&target, &parameters)?,
-                workspace,
-                totals,
-            )?)
+        // SAFETY: the caller's promise.
+        py.detach(|| unsafe {
+            let device = place.device(None)?;
+            let workspace = workspace.shaped(Kl::WORKSPACE)?.view_mut(&device, DType::F64)?;
+            let totals = totals.shaped(self.spec.kl_totals())?.view_mut(&device, DType::F64)?;
+            Ok(self.spec.kl(&device, self.views(&device, &parameters)?, workspace, totals)?)
         })
     }
 
-    fn kl_backward(
+    /// # Safety
+    /// The [package's promise](crate).
+    unsafe fn kl_backward(
         &self,
         py: Python<'_>,
         place: Place,
@@ -206,46 +252,12 @@ impl Layer {
         factor: f32,
         gradients: Vec<Flat>,
     ) -> Result<()> {
-        py.detach(|| {
-            let target = Target::new(place, Precision::F32, 0)?;
-            Ok(self.spec.kl_backward(
-                &target.device,
-                self.parameters(&target, &parameters)?,
-                factor,
-                self.gradients(&target, &gradients)?,
-                false,
-            )?)
-        })
-    }
-
-    /// One step of Adam on the whole layer, along the KL's gradient too.
-    fn adam(
-        &self,
-        py: Python<'_>,
-        place: Place,
-        states: Vec<State>,
-        settings: Settings,
-        kl_weight: f32,
-        live: Option<Live>,
-    ) -> Result<()> {
-        py.detach(|| {
-            let target = Target::stepping(place, live)?;
-            let all = self
-                .spec
-                .shapes()
-                .zip_list(states)?
-                .try_map(|(shape, state)| parameter(&target, state, shape))?;
-            let (parameters, gradients) = all.unzip();
-            Ok(self.spec.step(
-                &target.device,
-                LayerStep {
-                    parameters,
-                    gradients,
-                    kl_weight,
-                    weight_decay: settings.3,
-                    step: step(settings),
-                },
-            )?)
+        // SAFETY: the caller's promise.
+        py.detach(|| unsafe {
+            let device = place.device(None)?;
+            let parameters = self.views(&device, &parameters)?;
+            let gradients = self.gradients(&device, &gradients)?;
+            Ok(self.spec.kl_backward(&device, parameters, factor, gradients, false)?)
         })
     }
 }

@@ -1,19 +1,27 @@
 //! The native half of `sparse_vd.torch`. It knows nothing of PyTorch: tensors arrive as addresses.
 //!
-//! The module is private to its package, which passes only live tensors of the stated types and
-//! sizes, all on the stated device, with outputs that overlap nothing. Every `unsafe` block here
-//! rests on that.
+//! # The package's promise
+//!
+//! This module is private to its package, which passes only live tensors of the stated types and
+//! sizes, all in the stated place, with outputs that overlap nothing. Every function that follows an
+//! address is `unsafe`, and rests on that.
 
+mod adam;
+mod call;
+mod file;
 mod layer;
 mod memory;
-mod model;
+mod outline;
+mod place;
+mod pruned;
 
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use sparse_vd::Error;
+use sparse_vd::nn::{Pruning, SPREAD_LIMIT};
+use sparse_vd::{Error, Estimator, Method, Threshold};
 
 /// A library error, on its way to becoming an exception.
-struct Failure(Error);
+pub struct Failure(Error);
 
 type Result<T> = std::result::Result<T, Failure>;
 
@@ -52,12 +60,32 @@ impl From<Failure> for PyErr {
     }
 }
 
+/// The library's defaults and limits, as JSON.
+#[pyfunction]
+fn defaults() -> String {
+    let defaults = serde_json::json!({
+        "methods": Method::DEFAULTS,
+        "method": Method::default().name(),
+        "estimator": Estimator::default(),
+        "pruning": Pruning::default(),
+        "threshold_limit": Threshold::LIMIT,
+        "spread_limit": SPREAD_LIMIT,
+    });
+    defaults.to_string()
+}
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::layer::{Layer, adam};
-    #[pymodule_export]
-    use super::memory::workspace_bytes;
-    #[pymodule_export]
-    use super::model::{Pruned, load, save, widths};
+    use super::{
+        adam::{AdamStep, AdamTensor},
+        call::{Call, Noise},
+        defaults,
+        file::{HostTensor, Loaded, load, save},
+        layer::{BackwardMemory, Layer, ParameterFacts, WorkspaceBytes, Workspaces},
+        memory::{Flat, Matrix},
+        outline::{Architecture, Outline},
+        place::{Place, Precision, workspace_bytes},
+        pruned::Pruned,
+    };
 }

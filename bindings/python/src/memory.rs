@@ -1,121 +1,81 @@
-//! The caller's devices and memory.
-
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
-use std::num::NonZero;
-use std::sync::{Mutex, PoisonError};
+//! The caller's memory, which arrives as addresses.
 
 use pyo3::prelude::*;
 use sparse_vd::tensor::{ALIGNMENT, Layout};
-use sparse_vd::{
-    BorrowedStream, CpuOptions, CudaKernels, CudaOptions, DType, Device, Error, LiveStep,
-    MAX_DIMENSION, Precision, View, ViewMut,
-};
+use sparse_vd::{DType, Device, Error, MAX_DIMENSION, View, ViewMut};
 
 use crate::Result;
 
-/// The GPU's number, its stream and its workspace; or -1, the CPU's threads and 0.
-pub type Place = (isize, usize, u64);
+/// Rows of adjacent values.
+#[pyclass(frozen, from_py_object)]
+#[derive(Clone, Copy)]
+pub struct Matrix {
+    pub address: u64,
+    pub rows: usize,
+    pub cols: usize,
+    /// The values from the start of one row to that of the next.
+    pub pitch: usize,
+}
 
-/// An address, and the rows, columns and pitch there.
-pub type Matrix = (u64, usize, usize, usize);
+/// Adjacent values.
+#[pyclass(frozen, from_py_object)]
+#[derive(Clone, Copy)]
+pub struct Flat {
+    pub address: u64,
+    pub len: usize,
+}
 
-/// An address, and the number of adjacent values there.
-pub type Flat = (u64, usize);
+#[pymethods]
+impl Matrix {
+    #[new]
+    fn new(address: u64, rows: usize, cols: usize, pitch: usize) -> Self {
+        Self { address, rows, cols, pitch }
+    }
+}
 
-/// The addresses of an optimiser's step count, learning rate and KL weight.
-pub type Live = [NonZero<u64>; 3];
+#[pymethods]
+impl Flat {
+    #[new]
+    fn new(address: u64, len: usize) -> Self {
+        Self { address, len }
+    }
+}
 
-fn kernels(ordinal: usize) -> Result<CudaKernels> {
-    static KERNELS: Mutex<BTreeMap<usize, CudaKernels>> = Mutex::new(BTreeMap::new());
-    Ok(match KERNELS.lock().unwrap_or_else(PoisonError::into_inner).entry(ordinal) {
-        Entry::Occupied(entry) => entry.get().clone(),
-        Entry::Vacant(entry) => {
-            entry.insert(CudaKernels::primary(ordinal, CudaOptions::default())?).clone()
+impl Flat {
+    /// As a matrix of this shape.
+    pub fn shaped(self, [rows, cols]: [usize; 2]) -> Result<Matrix> {
+        let Self { address, len } = self;
+        if len != rows * cols {
+            let message =
+                format!("a parameter has {len} values, but the layer needs {rows}x{cols}");
+            return Err(Error::Invalid(message).into());
         }
-    })
-}
-
-fn cpu(threads: usize) -> Result<Device> {
-    static DEVICES: Mutex<BTreeMap<(usize, u32), Device>> = Mutex::new(BTreeMap::new());
-    // A forked process has none of its parent's threads.
-    let key = (threads, if threads > 1 { std::process::id() } else { 0 });
-    Ok(match DEVICES.lock().unwrap_or_else(PoisonError::into_inner).entry(key) {
-        Entry::Occupied(entry) => entry.get().clone(),
-        Entry::Vacant(entry) => entry
-            .insert(Device::cpu_with(CpuOptions { threads: Some(threads), simd: None })?)
-            .clone(),
-    })
-}
-
-/// The size of a stream's workspace on a GPU.
-#[pyfunction]
-pub fn workspace_bytes(ordinal: usize) -> Result<usize> {
-    Ok(kernels(ordinal)?.workspace_bytes())
-}
-
-/// A device, and views of memory on it.
-pub struct Target {
-    pub device: Device,
-    /// What the host must XOR into the noise's keys. A GPU reads it by itself.
-    pub salt: u64,
-}
-
-impl Target {
-    /// For an optimiser's step. A GPU reads its count and rates at the `live` addresses.
-    pub fn stepping(place: Place, live: Option<Live>) -> Result<Self> {
-        let (ordinal, stream, _) = place;
-        let (Ok(ordinal), Some([index, learning_rate, kl_weight])) = (ordinal.try_into(), live)
-        else {
-            return Self::new(place, Precision::F32, 0);
-        };
-        let stream = BorrowedStream { stream, ..BorrowedStream::default() };
-        let step = LiveStep { index, learning_rate, kl_weight };
-        // SAFETY: the package's promise. The kernels are kept for good.
-        let device = unsafe { Device::on_stream_live(&kernels(ordinal)?, stream, step) };
-        Ok(Self { device, salt: 0 })
+        Ok(Matrix::packed(address, rows, cols))
     }
 
-    /// `key` is the address of a u64, or 0.
-    pub fn new(
-        (ordinal, stream, workspace): Place,
-        precision: Precision,
-        key: u64,
-    ) -> Result<Self> {
-        let (device, salt) = if let Ok(ordinal) = usize::try_from(ordinal) {
-            let stream = BorrowedStream {
-                stream,
-                workspace: NonZero::new(workspace),
-                salt: NonZero::new(key),
-            };
-            // SAFETY: the package's promise. The kernels are kept for good.
-            (unsafe { Device::on_stream(&kernels(ordinal)?, stream) }, 0)
-        } else {
-            // SAFETY: the package's promise.
-            (cpu(stream)?, unsafe { (key as *const u64).as_ref() }.map_or(0, |key| *key))
-        };
-        Ok(Self {
-            device: if precision == Precision::F32 {
-                device
-            } else {
-                device.with_precision(precision)?
-            },
-            salt,
-        })
+    /// Bytes as a workspace.
+    pub fn as_workspace(self) -> Matrix {
+        Matrix::packed(self.address, self.len / ALIGNMENT, ALIGNMENT)
+    }
+}
+
+impl Matrix {
+    /// With no gap between its rows.
+    pub fn packed(address: u64, rows: usize, cols: usize) -> Self {
+        Self { address, rows, cols, pitch: cols }
     }
 
-    fn layout(&self, dtype: DType, (address, rows, cols, pitch): Matrix) -> Result<Layout> {
+    fn layout(self, device: &Device, dtype: DType) -> Result<Layout> {
+        let Self { address, rows, cols, pitch } = self;
         if rows.max(cols) > MAX_DIMENSION {
-            return Err(Error::Invalid(format!(
-                "{rows}x{cols} is past the limit of {MAX_DIMENSION} rows or columns"
-            ))
-            .into());
+            let message =
+                format!("{rows}x{cols} is past the limit of {MAX_DIMENSION} rows or columns");
+            return Err(Error::Invalid(message).into());
         }
-        // An empty tensor has no address, and a lone row any pitch.
-        let address = if rows * cols == 0 { ALIGNMENT as u64 } else { address };
         Ok(Layout {
-            location: self.device.location(),
-            address,
+            location: device.location(),
+            // An empty tensor has no address, and a lone row any pitch.
+            address: if rows * cols == 0 { ALIGNMENT as u64 } else { address },
             dtype,
             rows,
             cols,
@@ -123,27 +83,17 @@ impl Target {
         })
     }
 
-    pub fn view(&self, dtype: DType, matrix: Matrix) -> Result<View<'_>> {
-        // SAFETY: the package's promise.
-        Ok(unsafe { View::from_layout(self.layout(dtype, matrix)?) })
+    /// # Safety
+    /// It must hold values of this type, in the device's memory, for as long as the view lives.
+    pub unsafe fn view(self, device: &Device, dtype: DType) -> Result<View<'_>> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { View::from_layout(self.layout(device, dtype)?) })
     }
 
-    pub fn view_mut(&self, dtype: DType, matrix: Matrix) -> Result<ViewMut<'_>> {
-        // SAFETY: the package's promise.
-        Ok(unsafe { ViewMut::from_layout(self.layout(dtype, matrix)?) })
+    /// # Safety
+    /// As for [`view`](Self::view), and no other view may overlap it.
+    pub unsafe fn view_mut(self, device: &Device, dtype: DType) -> Result<ViewMut<'_>> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { ViewMut::from_layout(self.layout(device, dtype)?) })
     }
-}
-
-/// Adjacent values as a matrix of this shape.
-pub fn shaped((address, len): Flat, [rows, cols]: [usize; 2]) -> Result<Matrix> {
-    if len == rows * cols {
-        return Ok((address, rows, cols, cols));
-    }
-    Err(Error::Invalid(format!("a parameter has {len} values, but the layer needs {rows}x{cols}"))
-        .into())
-}
-
-/// Adjacent bytes as a workspace.
-pub fn workspace((address, len): Flat) -> Matrix {
-    (address, len / ALIGNMENT, ALIGNMENT, ALIGNMENT)
 }

@@ -3,8 +3,8 @@
 use serde_json::json;
 use sparse_vd::{conformance, kernel_hash};
 
-use crate::Outcome;
-use crate::args::Common;
+use crate::common::Common;
+use crate::outcome::Outcome;
 use crate::output::{note, print};
 
 pub fn run(quick: bool, common: &Common) -> Outcome {
@@ -18,12 +18,14 @@ pub fn run(quick: bool, common: &Common) -> Outcome {
     );
     let precisions =
         common.precision.map_or_else(|| device.precisions().to_vec(), |only| vec![only]);
-    let (mut cases, mut failures) = (conformance::cases(), Vec::new());
+    let mut cases = conformance::cases();
+    let mut failures = Vec::new();
     cases.retain(|case| !(quick && case.is_large()));
     for &precision in &precisions {
         let device = device.with_precision(precision)?;
         for group in cases.chunk_by(|a, b| a.group() == b.group()) {
-            let (op, before) = (group[0].group(), failures.len());
+            let op = group[0].group();
+            let before = failures.len();
             for case in group {
                 if let Err(failure) = case.run(&device) {
                     note!("{precision} {op} {}: {failure}", case.name());
@@ -40,8 +42,11 @@ pub fn run(quick: bool, common: &Common) -> Outcome {
             }
         }
     }
-    let (failed, total) = (failures.len(), cases.len() * precisions.len());
-    let (name, description, passed) = (device.name(), device.description(), total - failed);
+    let failed = failures.len();
+    let total = cases.len() * precisions.len();
+    let name = device.name();
+    let description = device.description();
+    let passed = total - failed;
     print(&if common.json {
         json!({"device": name, "description": description, "kernels": kernels, "passed": passed, "failed": failed, "failures": failures}).to_string()
     } else {

@@ -1,45 +1,90 @@
 //! From the flags that describe a network to the network.
 
-use clap::error::ErrorKind;
+use clap::{Args, ValueEnum};
 use sparse_vd::data::Targets;
-use sparse_vd::nn::{Preprocessing, Pruning, Snapshot};
-use sparse_vd::{Activation, Dataset, Likelihood, Method, Spec};
+use sparse_vd::nn::{Approximation, Correlation, Preprocessing, Pruning, Sharing, Snapshot};
+use sparse_vd::{Activation, Architecture, Dataset, Likelihood, Method, Spec, Threshold};
 
-use crate::Outcome;
-use crate::args::{LikelihoodName, MethodName, Network};
+use crate::outcome::{Outcome, misuse};
+use crate::splits::Parts;
+use crate::values::{method, positive, rate, threshold};
 
-pub fn misuse(message: &str) -> clap::Error {
-    clap::Error::raw(ErrorKind::ArgumentConflict, format!("{message}\n"))
+fn with_default(help: &str, default: f32) -> String {
+    format!("{help} [default: {default}]")
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum LikelihoodName {
+    Categorical,
+    Bernoulli,
+    Gaussian,
+}
+
+#[derive(Clone, Debug, Default, Args)]
+pub struct Network {
+    /// lenet-300-100, lenet-5, mlp:W1,W2,... with the hidden widths, or cnn:C1,C2,...:W1,W2,... with
+    /// the channels of pooled 3x3 convolutions before them [default: lenet-300-100]
+    #[arg(long)]
+    pub model: Option<Architecture>,
+    /// What follows each hidden layer [default: relu]
+    #[arg(long, ignore_case = true)]
+    pub activation: Option<Activation>,
+    /// [default: sparse-vd]
+    #[arg(long, ignore_case = true, value_parser = method())]
+    pub method: Option<Method>,
+    #[arg(long, value_parser = threshold, help = with_default(
+        "sparse-vd: the log alpha from which a weight is pruned",
+        Threshold::default().log_alpha(),
+    ))]
+    pub threshold: Option<Threshold>,
+    /// sparse-vd: keep pruned weights in the mean while training
+    #[arg(long)]
+    pub no_mask: bool,
+    #[arg(long, value_parser = rate, help = with_default(
+        "binary-dropout, gaussian-dropout: the rate; inputs and images get at most 0.2",
+        Method::DEFAULT_RATE,
+    ))]
+    pub rate: Option<f32>,
+    /// variational-dropout: where the noise goes [default: independent]
+    #[arg(long, ignore_case = true)]
+    pub noise: Option<Correlation>,
+    /// variational-dropout: what has an alpha of its own [default: unit]
+    #[arg(long, ignore_case = true)]
+    pub alpha: Option<Sharing>,
+    /// variational-dropout: the formula for the KL [default: cubic]
+    #[arg(long, ignore_case = true)]
+    pub kl: Option<Approximation>,
+    #[arg(long, value_parser = positive, help = with_default(
+        "mean-field: the standard deviation of the prior",
+        Method::DEFAULT_PRIOR_SCALE,
+    ))]
+    pub prior_scale: Option<f64>,
+    /// [default: categorical for classes, gaussian for values]
+    #[arg(long, ignore_case = true)]
+    pub likelihood: Option<LikelihoodName>,
+    /// gaussian: fix the noise's standard deviation, in the target's units [default: learned]
+    #[arg(long, value_name = "DEVIATION", value_parser = positive)]
+    pub noise_scale: Option<f64>,
 }
 
 impl Network {
     /// The method, with `base`'s name and settings wherever no flag gives them.
     fn method(&self, base: Method) -> Result<Method, clap::Error> {
-        let fresh = self.method.map(|name| match name {
-            MethodName::SparseVd => Method::SparseVd,
-            MethodName::Dense => Method::Dense,
-            MethodName::BinaryDropout => Method::BinaryDropout { rate: 0.5 },
-            MethodName::GaussianDropout => Method::GaussianDropout { rate: 0.5 },
-            MethodName::VariationalDropout => Method::VariationalDropout {
-                noise: <_>::default(),
-                alpha: <_>::default(),
-                kl: <_>::default(),
-            },
-            MethodName::MeanField => Method::MeanField { prior_scale: 1.0 },
-        });
-        let (mut method, mut left) =
-            (fresh.filter(|fresh| fresh.name() != base.name()).unwrap_or(base), self.clone());
+        let mut method = self.method.filter(|named| named.name() != base.name()).unwrap_or(base);
+        // Each flag that applies is taken out of this copy.
+        let mut left = self.clone();
+        if method.meaning().prunes {
+            left.threshold = None;
+            left.no_mask = false;
+        }
         match &mut method {
-            Method::SparseVd => (left.threshold, left.no_mask) = (None, false),
             Method::BinaryDropout { rate } | Method::GaussianDropout { rate } => {
                 *rate = left.rate.take().unwrap_or(*rate)
             }
             Method::VariationalDropout { noise, alpha, kl } => {
-                (*noise, *alpha, *kl) = (
-                    left.noise.take().unwrap_or(*noise),
-                    left.alpha.take().unwrap_or(*alpha),
-                    left.kl.take().unwrap_or(*kl),
-                );
+                *noise = left.noise.take().unwrap_or(*noise);
+                *alpha = left.alpha.take().unwrap_or(*alpha);
+                *kl = left.kl.take().unwrap_or(*kl);
             }
             Method::MeanField { prior_scale } => {
                 *prior_scale = left.prior_scale.take().map_or(*prior_scale, |scale| scale as f32)
@@ -86,7 +131,8 @@ impl Network {
         };
         let count = specs.len();
         for (index, spec) in specs.iter_mut().enumerate() {
-            (spec.method, spec.pruning) = (method.for_layer(index, spec), pruning);
+            spec.method = method.for_layer(index, spec);
+            spec.pruning = pruning;
             spec.activation =
                 self.activation.filter(|_| index + 1 < count).unwrap_or(spec.activation);
         }
@@ -112,7 +158,7 @@ impl Network {
             (Some(LikelihoodName::Gaussian), Likelihood::Categorical | Likelihood::Bernoulli) => {
                 Likelihood::learned_noise(outputs)
             }
-            (_, own) => own.clone(),
+            (_, likelihood) => likelihood.clone(),
         };
         let Some(scale) = self.noise_scale else { return Ok(likelihood) };
         if !matches!(likelihood, Likelihood::Gaussian { .. }) {
@@ -121,7 +167,7 @@ impl Network {
         let unit = model
             .preprocessing
             .as_ref()
-            .and_then(|own| own.targets.as_ref())
+            .and_then(|preprocessing| preprocessing.targets.as_ref())
             .map_or(1.0, |scaling| scaling.deviation);
         Ok(Likelihood::Gaussian {
             log_variance: vec![2.0 * (scale / unit).ln() as f32; outputs],
@@ -132,7 +178,7 @@ impl Network {
     /// A fresh network for the data, or else one that starts from a trained model.
     pub fn build(
         &self,
-        [train, test]: [&Dataset; 2],
+        Parts { train, test }: &Parts,
         trained: Option<Snapshot>,
         seed: u64,
     ) -> Outcome<Snapshot> {
@@ -145,10 +191,8 @@ impl Network {
         }
         let mut model = if let Some(trained) = trained {
             // The method is Sparse VD unless a flag says otherwise, whatever the model's was.
-            let (flags, base) = (
-                Self { method: self.method.or(Some(MethodName::SparseVd)), ..self.clone() },
-                trained.specs(),
-            );
+            let flags = Self { method: self.method.or(Some(Method::default())), ..self.clone() };
+            let base = trained.specs();
             trained.restart(&flags.specs(
                 train.image(),
                 base[base.len() - 1].outputs(),
@@ -167,8 +211,7 @@ impl Network {
                 )?
             }
         };
-        model.likelihood =
-            self.likelihood(&model, model.layers[model.layers.len() - 1].0.outputs())?;
+        model.likelihood = self.likelihood(&model, model.outputs())?;
         Ok(model)
     }
 }

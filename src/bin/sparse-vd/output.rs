@@ -5,9 +5,10 @@ use std::path::Path;
 
 use sparse_vd::io::check_writable;
 
-use crate::Outcome;
-use crate::network::misuse;
-use crate::source::STDIN;
+use crate::outcome::{Outcome, misuse};
+
+/// The name of standard input.
+pub const STDIN: &str = "-";
 
 /// Prints a line to standard error. Unlike `eprintln!`, it survives a closed pipe.
 macro_rules! note {
@@ -38,7 +39,7 @@ pub fn check_outputs(outputs: &[Option<&Path>], inputs: &[Option<&Path>]) -> Out
         check_writable(path)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         let is_idx = path.exists() && (name.contains("ubyte") || name.contains("idx"));
-        let folder = real(path).and_then(|own| own.parent().map(Path::to_path_buf));
+        let folder = real(path).and_then(|path| path.parent().map(Path::to_path_buf));
         if taken.contains(&real(path)) || is_idx && taken.contains(&folder) {
             return Err(misuse(&format!(
                 "{} is already an input or an output of this command; write to another file",

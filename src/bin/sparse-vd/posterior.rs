@@ -9,11 +9,10 @@ use sparse_vd::nn::Snapshot;
 use sparse_vd::uncertainty::{
     Draws, HmcConfig, Laplace, LaplaceConfig, Model, PriorPrecision, Selection,
 };
-use sparse_vd::{Dataset, Device, Stopwatch};
+use sparse_vd::{Device, Stopwatch};
 
-use crate::Outcome;
-use crate::args::Common;
-use crate::network::misuse;
+use crate::common::Common;
+use crate::outcome::{Outcome, misuse};
 use crate::output::{check_outputs, note, print};
 use crate::scorecard::{LEVEL, MEAN, Scorecard};
 use crate::splits::{Parts, Splits};
@@ -72,12 +71,18 @@ pub struct Hmc {
     leapfrog_steps: usize,
 }
 
+/// A posterior that has been saved, and what there is to say about it.
+struct Fitted {
+    posterior: Model,
+    figures: Value,
+    text: String,
+}
+
 impl Fit {
-    /// `fit` saves the posterior, and returns it with its figures as JSON and as text.
     fn run(
         &self,
         common: &Common,
-        fit: impl FnOnce(&Device, &Snapshot, [&Dataset; 2]) -> Outcome<(Model, Value, String)>,
+        fit: impl FnOnce(&Device, &Snapshot, &Parts) -> Outcome<Fitted>,
     ) -> Outcome {
         let splits = &self.splits;
         check_outputs(
@@ -88,23 +93,22 @@ impl Fit {
         let model = splits.source.model(ModelFile::read(&self.file)?.take_model()?)?;
         let parts = splits.load(Some(&(&model).into()))?;
         parts.note_overlap(&model);
-        let Parts { train, test } = parts;
         let device = common.device_at_precision(Some(sparse_vd::Precision::F32))?;
-        note!("fitting {} examples", train.examples());
+        note!("fitting {} examples", parts.train.examples());
         let stopwatch = Stopwatch::start();
-        let (posterior, mut figures, text) = fit(&device, &model, [&train, &test])?;
+        let Fitted { posterior, mut figures, text } = fit(&device, &model, &parts)?;
         let seconds = stopwatch.seconds();
         note!("saved {}", self.out.display());
-        let scorecard = Scorecard::new(&device, &[posterior], &test, MEAN, LEVEL)?;
+        let scorecard = Scorecard::new(&device, &[posterior], &parts.test, MEAN, LEVEL)?;
         if !common.json {
             return print(&format!("{text}\n{}time         {seconds:.1} s", scorecard.scores()?));
         }
         figures["seconds"] = seconds.into();
-        figures
-            .as_object_mut()
-            .zip(serde_json::to_value(scorecard)?.as_object_mut())
-            .into_iter()
-            .for_each(|(all, scores)| all.append(scores));
+        if let Value::Object(figures) = &mut figures
+            && let Value::Object(scores) = serde_json::to_value(scorecard)?
+        {
+            figures.extend(scores);
+        }
         print(&figures.to_string())
     }
 }
@@ -113,7 +117,7 @@ pub fn laplace(args: &FitLaplace, common: &Common) -> Outcome {
     if args.validate && !args.fit.splits.holds_out() {
         return Err(misuse("--validate never tunes on the test files; give the --holdout that the model was trained with").into());
     }
-    args.fit.run(common, |device, model, [train, held_out]| {
+    args.fit.run(common, |device, model, Parts { train, test: held_out }| {
         let tuned = if args.validate {
             PriorPrecision::Validation(held_out)
         } else {
@@ -135,15 +139,17 @@ pub fn laplace(args: &FitLaplace, common: &Common) -> Outcome {
             (PriorPrecision::Automatic, rows) => note!("note: the prior was chosen on {rows} training rows, by models that were not fitted to them"),
             (_, rows) => note!("note: the prior was chosen on the {rows} held-out rows, so their scores are no test"),
         }
-        let (size, prior) = (laplace.indices().len(), laplace.prior_precision());
+        let size = laplace.indices().len();
+        let prior = laplace.prior_precision();
         let text = format!("subnetwork   {size} weights\nprior        precision {}", prior as f32);
-        Ok((Model::Laplace(laplace), json!({"size": size, "prior_precision": prior}), text))
+        let figures = json!({"size": size, "prior_precision": prior});
+        Ok(Fitted { posterior: Model::Laplace(laplace), figures, text })
     })
 }
 
 pub fn hmc(args: &Hmc, common: &Common) -> Outcome {
     let Hmc { prior_scale, chains, warm_up, samples: draws, leapfrog_steps, .. } = *args;
-    args.fit.run(common, |device, model, [train, _]| {
+    args.fit.run(common, |device, model, Parts { train, .. }| {
         let (draws, report) = Draws::sample_hmc(
             device,
             model,
@@ -156,6 +162,6 @@ pub fn hmc(args: &Hmc, common: &Common) -> Outcome {
         }
         let text =
             format!("acceptance   {:.2}\nR-hat        {:.3}", report.acceptance, report.r_hat);
-        Ok((Model::Draws(draws), serde_json::to_value(report)?, text))
+        Ok(Fitted { posterior: Model::Draws(draws), figures: serde_json::to_value(report)?, text })
     })
 }

@@ -10,9 +10,8 @@ use sparse_vd::plot::{Mark, Panel, render};
 use sparse_vd::sparse::LogAlphas;
 use sparse_vd::uncertainty::{Link, MAX_SAMPLES, Model, PredictOptions};
 
-use crate::Outcome;
-use crate::args::Common;
-use crate::network::misuse;
+use crate::common::Common;
+use crate::outcome::{Outcome, misuse};
 use crate::output::{check_outputs, note, print};
 use crate::predictions::Report;
 use crate::scorecard::{LEVEL, Scorecard, usual_options};
@@ -72,8 +71,10 @@ impl Query {
                 model.set_preprocessing(preprocessing)?;
             }
             match (model, self.threshold) {
-                (Model::Network(own), Some(threshold)) => {
-                    LogAlphas::of(own).map(|_| own.set_threshold(threshold))?
+                (Model::Network(network), Some(threshold)) => {
+                    // This fails if there is no layer to prune.
+                    LogAlphas::of(network)?;
+                    network.set_threshold(threshold);
                 }
                 (_, Some(_)) => {
                     return Err(
@@ -84,7 +85,7 @@ impl Query {
             }
         }
         let examples = self.source.read(&(&models[0]).into(), with_targets)?;
-        let [inputs, _] = models[0].widths();
+        let inputs = models[0].inputs();
         if self.source.data.is_none() && inputs != examples.data.inputs() {
             return Err(format!("the model takes {inputs} features, so it is not for the embedded digits; give --data").into());
         }
@@ -128,24 +129,24 @@ pub fn eval(Eval { query, plot }: &Eval, common: &Common) -> Outcome {
 pub fn predict(Predict { query, out }: &Predict, common: &Common) -> Outcome {
     let (models, Examples { data, blank_records, .. }) = query.load(out.as_deref(), false)?;
     let device = common.device_at_precision(None)?;
-    let all = Model::predict_together(
+    let prediction = Model::predict_together(
         &models,
         &device,
         &data,
         query.options(PredictOptions::default().samples),
     )?;
-    if all.model_variance.iter().all(|&variance| variance == 0.0) {
+    if prediction.model_variance.iter().all(|&variance| variance == 0.0) {
         note!("note: nothing was sampled, so the model variance is 0");
     }
-    let intervals = all.intervals(query.level)?;
-    let classes = models[0].preprocessing().and_then(|own| own.columns.as_ref()?.classes.clone());
-    let classes =
-        classes.unwrap_or_else(|| (0..all.outputs.max(2)).map(|class| class.to_string()).collect());
+    let intervals = prediction.intervals(query.level)?;
+    let classes = models[0].preprocessing().and_then(|ends| ends.columns.as_ref()?.classes.clone());
+    let classes = classes
+        .unwrap_or_else(|| (0..prediction.outputs.max(2)).map(|class| class.to_string()).collect());
     if !blank_records.is_empty() {
         note!("note: blank records, which get blank predictions: {}", blank_records.len());
     }
     let report = Report {
-        all: &all,
+        prediction: &prediction,
         intervals: &intervals,
         classes: &classes,
         blank_records: &blank_records,

@@ -4,12 +4,12 @@ use serde::{Serialize, Serializer};
 use sparse_vd::Loss;
 use sparse_vd::uncertainty::Prediction;
 
-use crate::Outcome;
+use crate::outcome::Outcome;
 
 const MOMENTS: [&str; 4] = ["lower", "upper", "model_variance", "noise_variance"];
 
 pub struct Report<'a> {
-    pub all: &'a Prediction,
+    pub prediction: &'a Prediction,
     pub intervals: &'a [[f64; 2]],
     pub classes: &'a [String],
     /// For each blank record, the examples before it.
@@ -58,7 +58,7 @@ impl Report<'_> {
     /// Each record's example, unless it is blank.
     fn records(&self) -> impl Iterator<Item = Option<usize>> {
         let mut blanks = self.blank_records.iter().peekable();
-        let mut examples = 0..self.all.examples();
+        let mut examples = 0..self.prediction.examples();
         std::iter::from_fn(move || match blanks.next_if(|&&before| before == examples.start) {
             Some(_) => Some(None),
             None => examples.next().map(Some),
@@ -66,29 +66,34 @@ impl Report<'_> {
     }
 
     fn is_regression(&self) -> bool {
-        self.all.loss == Loss::SquaredError
+        self.prediction.loss == Loss::SquaredError
     }
 
     pub fn to_json(&self) -> Outcome<String> {
-        let (all, report) = (self.all, self);
-        let width = Some(all.outputs);
+        let prediction = self.prediction;
+        let report = self;
+        let width = Some(prediction.outputs);
         Ok(serde_json::to_string(&Json {
             classes: (!self.is_regression()).then_some(self.classes),
-            mean: PerRecord { report, values: &all.mean, width },
-            model_variance: PerRecord { report, values: &all.model_variance, width },
-            noise_variance: PerRecord { report, values: &all.noise_variance, width },
+            mean: PerRecord { report, values: &prediction.mean, width },
+            model_variance: PerRecord { report, values: &prediction.model_variance, width },
+            noise_variance: PerRecord { report, values: &prediction.noise_variance, width },
             intervals: PerRecord { report, values: self.intervals, width },
-            entropy: PerRecord { report, values: &all.entropy, width: None },
-            mutual_information: PerRecord { report, values: &all.mutual_information, width: None },
+            entropy: PerRecord { report, values: &prediction.entropy, width: None },
+            mutual_information: PerRecord {
+                report,
+                values: &prediction.mutual_information,
+                width: None,
+            },
         })?)
     }
 
     fn header(&self) -> Vec<String> {
         let mut header = Vec::new();
         if self.is_regression() {
-            for output in 0..self.all.outputs {
+            for output in 0..self.prediction.outputs {
                 let suffix =
-                    if self.all.outputs > 1 { format!("_{output}") } else { String::new() };
+                    if self.prediction.outputs > 1 { format!("_{output}") } else { String::new() };
                 header
                     .extend(["mean"].iter().chain(&MOMENTS).map(|name| format!("{name}{suffix}")));
             }
@@ -103,17 +108,23 @@ impl Report<'_> {
     /// The mean, and the values of `MOMENTS`.
     fn moments(&self, at: usize) -> [f64; 5] {
         let [lower, upper] = self.intervals[at];
-        [self.all.mean[at], lower, upper, self.all.model_variance[at], self.all.noise_variance[at]]
+        [
+            self.prediction.mean[at],
+            lower,
+            upper,
+            self.prediction.model_variance[at],
+            self.prediction.noise_variance[at],
+        ]
     }
 
     fn numbers(&self, example: usize) -> Vec<f64> {
-        let width = self.all.outputs;
+        let width = self.prediction.outputs;
         let cells = example * width..(example + 1) * width;
         let mut numbers = Vec::new();
         if self.is_regression() {
             numbers.extend(cells.flat_map(|at| self.moments(at)));
         } else {
-            let (class, _) = self.all.class(example);
+            let (class, _) = self.prediction.class(example);
             // A lone output is the probability of the second of two classes.
             let moments @ [p, lower, upper, model, noise] =
                 self.moments(cells.start + class.min(width - 1));
@@ -123,9 +134,13 @@ impl Report<'_> {
             } else {
                 moments
             });
-            numbers.extend((width == 1).then_some(1.0 - p).iter().chain(&self.all.mean[cells]));
+            numbers
+                .extend((width == 1).then_some(1.0 - p).iter().chain(&self.prediction.mean[cells]));
         }
-        numbers.extend([self.all.entropy[example], self.all.mutual_information[example]]);
+        numbers.extend([
+            self.prediction.entropy[example],
+            self.prediction.mutual_information[example],
+        ]);
         numbers
     }
 
@@ -142,7 +157,8 @@ impl Report<'_> {
                 continue;
             };
             if !self.is_regression() {
-                writer.write_field(as_text(&self.classes[self.all.class(example).0]))?;
+                let (class, _) = self.prediction.class(example);
+                writer.write_field(as_text(&self.classes[class]))?;
             }
             let numbers = self.numbers(example);
             if needs_more_digits {

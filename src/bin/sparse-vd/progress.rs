@@ -4,7 +4,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use sparse_vd::Trainer;
 use sparse_vd::train::Report;
 
-use crate::Outcome;
+use crate::outcome::Outcome;
 use crate::output::note;
 
 pub struct Progress {

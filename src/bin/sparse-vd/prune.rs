@@ -12,9 +12,8 @@ use sparse_vd::plot::{Mark, Panel, render};
 use sparse_vd::sparse::{LogAlphas, Pruned, SweepPoint, Weights, sweep};
 use sparse_vd::uncertainty::Model;
 
-use crate::Outcome;
-use crate::args::Common;
-use crate::network::misuse;
+use crate::common::Common;
+use crate::outcome::{Outcome, misuse};
 use crate::output::{check_outputs, note, print};
 use crate::scorecard::Size;
 use crate::splits::Splits;
@@ -80,12 +79,13 @@ pub fn run(args: &Prune, common: &Common) -> Outcome {
         );
     }
     let mut model = file.take_model()?;
-    let (mut chosen, mut points) = (model.layers[0].0.pruning.threshold, Vec::new());
+    let mut chosen = model.specs()[0].pruning.threshold;
+    let mut points = Vec::new();
     if args.sweep || args.sparsity.is_some() || args.threshold.is_some() {
         let log_alphas = LogAlphas::of(&model)?;
         chosen = args
             .sparsity
-            .map(|own| log_alphas.threshold_for(own))
+            .map(|sparsity| log_alphas.threshold_for(sparsity))
             .transpose()?
             .or(args.threshold)
             .unwrap_or(chosen);
@@ -113,7 +113,8 @@ pub fn run(args: &Prune, common: &Common) -> Outcome {
     let pruned = Pruned::new(&model)?;
     let bytes = pruned.file(&args.file).to_bytes()?;
     let plot = args.plot.as_ref().map(|_| plot(&model, chosen, &points)).transpose()?;
-    let (onnx, size) = (args.onnx.as_ref().map(|_| pruned.to_onnx()).transpose()?, bytes.len());
+    let onnx = args.onnx.as_ref().map(|_| pruned.to_onnx()).transpose()?;
+    let size = bytes.len();
     let report = Report {
         threshold: chosen,
         live_shapes: pruned.layers().iter().map(|layer| layer.spec.weights()).collect(),
@@ -159,8 +160,8 @@ impl Report {
             .iter()
             .zip(&self.storage)
             .map(|([outputs, inputs], storage)| format!("{outputs}x{inputs} {storage}"));
-        let (gap, layers) =
-            (if text.is_empty() { "" } else { "\n" }, Vec::from_iter(layers).join(", "));
+        let gap = if text.is_empty() { "" } else { "\n" };
+        let layers = Vec::from_iter(layers).join(", ");
         write!(
             text,
             "{gap}{}threshold    {}\nstored as    {layers}\nfile         {} bytes",
@@ -173,12 +174,13 @@ impl Report {
 }
 
 fn plot(model: &Snapshot, chosen: Threshold, points: &[SweepPoint]) -> Outcome<String> {
-    let (all, edge) = (LogAlphas::of(model)?, |bin: i32| 0.5 * f64::from(bin));
+    let log_alphas = LogAlphas::of(model)?;
+    let edge = |bin: i32| 0.5 * f64::from(bin);
     // The outer bins take all that lies beyond them.
     let below = |bin: i32| match bin {
         -24 => 0,
-        24 => all.count(),
-        _ => all.below(edge(bin) as f32),
+        24 => log_alphas.count(),
+        _ => log_alphas.below(edge(bin) as f32),
     };
     let steps = (-24..24).flat_map(|bin| {
         [bin, bin + 1].map(|side| (edge(side), ((below(bin + 1) - below(bin)) as f64).max(0.5)))
@@ -186,7 +188,7 @@ fn plot(model: &Snapshot, chosen: Threshold, points: &[SweepPoint]) -> Outcome<S
     let at = f64::from(chosen.log_alpha());
     let series = vec![
         Mark::Line.of("", steps),
-        Mark::Guide.of("threshold", [(at, 0.5), (at, all.count() as f64)]),
+        Mark::Guide.of("threshold", [(at, 0.5), (at, log_alphas.count() as f64)]),
     ];
     let mut panels = vec![Panel {
         title: "Weights".into(),

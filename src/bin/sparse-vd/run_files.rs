@@ -7,7 +7,7 @@ use sparse_vd::Trainer;
 use sparse_vd::io::{ModelFile, Reservation, check_writable};
 use sparse_vd::nn::Snapshot;
 
-use crate::Outcome;
+use crate::outcome::Outcome;
 use crate::output::note;
 
 const EXTENSION: &str = "checkpoint";
@@ -16,7 +16,7 @@ pub struct RunFiles {
     out: PathBuf,
     pub checkpoint: PathBuf,
     /// When this run's own checkpoint was written. Any other file of that name is another run's.
-    own: Option<SystemTime>,
+    own_checkpoint: Option<SystemTime>,
     /// They go into each checkpoint.
     pub notes: serde_json::Value,
     _reservation: Reservation,
@@ -58,12 +58,13 @@ impl RunFiles {
         check_writable(&out)?;
         check_writable(&checkpoint)?;
         let real = |file: &Path| file.canonicalize().ok();
-        let own = resumed.filter(|file| real(file) == real(&checkpoint)).and_then(modified);
+        let own_checkpoint =
+            resumed.filter(|file| real(file) == real(&checkpoint)).and_then(modified);
         let reservation = Reservation::for_run(&out)?;
         Ok(Some(Self {
             out,
             checkpoint,
-            own,
+            own_checkpoint,
             notes: serde_json::Value::Null,
             _reservation: reservation,
         }))
@@ -71,7 +72,7 @@ impl RunFiles {
 
     /// Another run's checkpoint is moved aside, never overwritten.
     pub fn save_checkpoint(&mut self, trainer: &mut Trainer<'_>) -> Outcome {
-        if self.checkpoint.exists() && modified(&self.checkpoint) != self.own {
+        if self.checkpoint.exists() && modified(&self.checkpoint) != self.own_checkpoint {
             let models = (1..).map(|number: u64| beside(&self.out, &number.to_string()));
             let mut names =
                 models.filter(|model| !model.exists()).map(|model| beside(&model, EXTENSION));
@@ -83,14 +84,14 @@ impl RunFiles {
             note!("note: another run's checkpoint is now {}", spare.display());
         }
         trainer.save_checkpoint(&self.checkpoint, self.notes.clone())?;
-        self.own = modified(&self.checkpoint);
+        self.own_checkpoint = modified(&self.checkpoint);
         Ok(())
     }
 
     /// Saves the model, and removes this run's checkpoint.
     pub fn finish(&self, model: Snapshot) -> Outcome {
         ModelFile::of(model, &self.out)?.write()?;
-        if self.own.is_some() && modified(&self.checkpoint) == self.own {
+        if self.own_checkpoint.is_some() && modified(&self.checkpoint) == self.own_checkpoint {
             // One that stays behind does no harm.
             let _ = std::fs::remove_file(&self.checkpoint);
         }

@@ -7,7 +7,7 @@ use sparse_vd::nn::Summary;
 use sparse_vd::uncertainty::{Link, Metrics, Model, PredictOptions};
 use sparse_vd::{Dataset, Device, Precision, Sequential};
 
-use crate::Outcome;
+use crate::outcome::Outcome;
 use crate::output::print;
 
 /// The default level of an interval.
@@ -33,11 +33,13 @@ pub struct Size {
 impl Size {
     pub fn of(device: &Device, model: &Model) -> Outcome<Self> {
         let (summary, shapes): (Summary, _) = match model.network() {
-            Ok(own) => (
-                Sequential::from_snapshot(device, own)?.summary()?,
-                own.specs().iter().map(|spec| spec.weights()).collect(),
+            Ok(network) => (
+                Sequential::from_snapshot(device, network)?.summary()?,
+                network.specs().iter().map(|spec| spec.weights()).collect(),
             ),
-            Err(own) => (own.summary(), own.layers().iter().map(|layer| layer.original).collect()),
+            Err(pruned) => {
+                (pruned.summary(), pruned.layers().iter().map(|layer| layer.original).collect())
+            }
         };
         Ok(Self {
             compression: summary.compression(),
@@ -51,8 +53,9 @@ impl Size {
     pub fn table(&self) -> Outcome<String> {
         let mut text = String::from("layer          shape       kept  sparsity\n");
         for (index, [outputs, inputs]) in self.shapes.iter().enumerate() {
-            let (shape, kept, percent) =
-                (format!("{outputs}x{inputs}"), self.kept[index], 100.0 * self.sparsity[index]);
+            let shape = format!("{outputs}x{inputs}");
+            let kept = self.kept[index];
+            let percent = 100.0 * self.sparsity[index];
             writeln!(text, "{index:<5} {shape:>14} {kept:>10} {percent:>8.2}%")?;
         }
         writeln!(text, "\ncompression  {:.1}x", self.compression)?;
@@ -116,8 +119,9 @@ impl Scorecard {
     }
 
     pub fn scores(&self) -> Outcome<String> {
-        let (Metrics { nll, error, brier, ece, rmse, coverage, .. }, examples, mut text) =
-            (&self.metrics, self.test_examples, String::new());
+        let Metrics { nll, error, brier, ece, rmse, coverage, .. } = &self.metrics;
+        let examples = self.test_examples;
+        let mut text = String::new();
         let rows = if self.trained_on == 0 { "test" } else { "fit " };
         if self.trained_on > 0 {
             writeln!(

@@ -9,13 +9,9 @@ use sparse_vd::nn::{Columns, Preprocessing, Snapshot};
 use sparse_vd::uncertainty::Model;
 use sparse_vd::{Dataset, Likelihood, Loss, Split};
 
-use crate::Outcome;
-use crate::network::misuse;
-use crate::output::note;
+use crate::outcome::{Outcome, misuse};
+use crate::output::{STDIN, note};
 use crate::values::positive;
-
-/// The name of standard input.
-pub const STDIN: &str = "-";
 
 #[derive(Clone, Debug, Default, Args, Serialize, Deserialize)]
 pub struct Source {
@@ -36,8 +32,8 @@ pub struct Source {
 pub struct Ends<'a> {
     pub preprocessing: Option<&'a Preprocessing>,
     pub likelihood: &'a Likelihood,
-    /// Of the input and of the output.
-    pub widths: [usize; 2],
+    pub inputs: usize,
+    pub outputs: usize,
 }
 
 impl Source {
@@ -55,7 +51,7 @@ impl Source {
 
     /// The preprocessing for a model, if it lacks one and the flags give it.
     pub fn preprocessing(&self, model: &Ends<'_>) -> Outcome<Option<Preprocessing>> {
-        let inputs = model.widths[0];
+        let inputs = model.inputs;
         match (model.preprocessing, self.input_scale) {
             (Some(_), Some(_)) => Err(misuse("the model records its preprocessing; leave out --input-scale").into()),
             (None, Some(scale)) => Ok(Some(Preprocessing { scale: vec![scale as f32; inputs], ..Preprocessing::identity(inputs) })),
@@ -112,7 +108,8 @@ impl<'a> From<&'a Snapshot> for Ends<'a> {
         Self {
             preprocessing: model.preprocessing.as_ref(),
             likelihood: &model.likelihood,
-            widths: model.widths(),
+            inputs: model.inputs(),
+            outputs: model.outputs(),
         }
     }
 }
@@ -122,7 +119,8 @@ impl<'a> From<&'a Model> for Ends<'a> {
         Self {
             preprocessing: model.preprocessing(),
             likelihood: model.likelihood(),
-            widths: model.widths(),
+            inputs: model.inputs(),
+            outputs: model.outputs(),
         }
     }
 }
@@ -134,7 +132,7 @@ impl Ends<'_> {
 
     /// A model that names no columns takes the table's in their order, with the target last.
     pub fn columns_in(&self, table: &Table, with_targets: bool) -> Outcome<Columns> {
-        let [inputs, outputs] = self.widths;
+        let Self { inputs, outputs, .. } = *self;
         let loss = self.likelihood.loss();
         if loss == Loss::CrossEntropy && outputs == 1 {
             return Err("the model has one output, but was saved as a classifier of many; save it with `likelihood`: a GaussianLikelihood, or \"bernoulli\"".into());
@@ -145,8 +143,8 @@ impl Ends<'_> {
         let mut features = Vec::from_iter(table.value_columns().map(String::from));
         let has_target = with_targets || features.len() == inputs + 1;
         if features.len() != inputs + usize::from(has_target) {
-            let (found, target) =
-                (features.len(), if with_targets { " and then the target" } else { "" });
+            let found = features.len();
+            let target = if with_targets { " and then the target" } else { "" };
             return Err(format!("the model names no columns, so the table needs just its {inputs} features{target}, but it has {found} columns").into());
         }
         let target = features.pop_if(|_| has_target).unwrap_or_default();

@@ -8,8 +8,7 @@ use sparse_vd::data::{Format, Table, TableOptions, Task};
 use sparse_vd::nn::{Columns, Snapshot};
 use sparse_vd::{Dataset, Split};
 
-use crate::Outcome;
-use crate::network::misuse;
+use crate::outcome::{Outcome, misuse};
 use crate::output::note;
 use crate::source::{Ends, Source, examples};
 use crate::values::fraction;
@@ -55,8 +54,10 @@ pub struct Parts {
 impl Parts {
     /// Says so if the held-out rows may be among those that a model was trained on.
     pub fn note_overlap(&self, model: &Snapshot) {
-        let has_other_rows =
-            model.provenance.as_ref().is_some_and(|own| !self.train.is_source_of(own));
+        let has_other_rows = model
+            .provenance
+            .as_ref()
+            .is_some_and(|provenance| !self.train.is_source_of(provenance));
         if has_other_rows && self.train.columns().is_some() {
             note!(
                 "note: the model was trained on other rows than these training rows; if it has seen the held-out ones, their scores are no test"
@@ -82,20 +83,20 @@ impl Splits {
         let Some(path) = self.source.table_path() else { return self.images(model) };
         let table = self.source.open(path)?;
         let columns = self.columns(&table, model)?;
-        let all = examples(&table, &columns, true)?.data;
+        let rows = examples(&table, &columns, true)?.data;
         let task = columns
             .classes
             .as_ref()
-            .map_or("values".into(), |all| format!("{} classes", all.len()));
+            .map_or("values".into(), |classes| format!("{} classes", classes.len()));
         note!(
             "table: {} rows, {} features, and {task} in `{}`",
-            all.examples(),
+            rows.examples(),
             columns.features.len(),
             columns.target
         );
         let (train, test) = match &self.test_data {
-            Some(path) => (all, examples(&self.source.open(path)?, &columns, true)?.data),
-            None => all.hold_out(self.holdout.unwrap_or(HOLDOUT), 0)?,
+            Some(path) => (rows, examples(&self.source.open(path)?, &columns, true)?.data),
+            None => rows.hold_out(self.holdout.unwrap_or(HOLDOUT), 0)?,
         };
         Ok(Parts { train, test })
     }
@@ -112,7 +113,8 @@ impl Splits {
             Some(fraction) => train.hold_out(fraction, 0)?,
             None => (train, self.source.images(Split::Test, model)?),
         };
-        let (wanted, found) = (train.inputs(), test.inputs());
+        let wanted = train.inputs();
+        let found = test.inputs();
         if wanted != found {
             return Err(format!(
                 "the training images have {wanted} pixels, but the test images have {found}"
@@ -149,7 +151,8 @@ impl Splits {
 
     /// A resumed run's, with any files that have moved since.
     pub fn resumed(&self, stored: Self) -> Self {
-        let (given, kept) = (self.source.clone(), stored.source);
+        let given = self.source.clone();
+        let kept = stored.source;
         let format = Format {
             decimal: given.format.decimal.or(kept.format.decimal),
             encoding: given.format.encoding.or(kept.format.encoding),

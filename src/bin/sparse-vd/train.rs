@@ -14,13 +14,13 @@ use sparse_vd::tuning::{Finish, Plan};
 use sparse_vd::uncertainty::Model;
 use sparse_vd::{Stopwatch, Trainer};
 
-use crate::Outcome;
-use crate::args::{Common, Train};
+use crate::common::Common;
+use crate::outcome::Outcome;
 use crate::output::{check_outputs, note};
 use crate::progress::Progress;
 use crate::run_files::{RunFiles, find_checkpoint};
 use crate::scorecard::{LEVEL, Scorecard, Timing, usual_options};
-use crate::settings::same;
+use crate::settings::{Train, same};
 use crate::splits::Splits;
 
 /// What a checkpoint keeps for this command.
@@ -80,7 +80,8 @@ pub fn run(args: &Train, common: &Common) -> Outcome {
         Start::New(plan) => Trainer::new(plan.model, &rows, plan.config)?,
         Start::Resumed(checkpoint) => {
             let trainer = checkpoint.resume(&device, &rows)?;
-            args.check_resumed(&trainer, &rows).map(|()| trainer)?
+            args.check_resumed(&trainer, &rows)?;
+            trainer
         }
     };
     if let Some(files) = &mut files {
@@ -128,7 +129,8 @@ fn fit(
     let progress = Progress::new(trainer)?;
     let first_step = trainer.steps();
     let stopwatch = Stopwatch::start();
-    let (mut saved, mut wait) = (Instant::now(), interval);
+    let mut saved = Instant::now();
+    let mut wait = interval;
     while !trainer.is_finished() {
         let report = trainer.step()?;
         progress.step(report.as_ref());
@@ -138,19 +140,21 @@ fn fit(
             let saving = Instant::now();
             files.save_checkpoint(trainer)?;
             // On a slow disk the interval stretches, to keep saving under 2% of the run.
-            (saved, wait) =
-                (Instant::now(), interval * (25.0 * saving.elapsed().as_secs_f64()).max(1.0));
+            wait = interval * (25.0 * saving.elapsed().as_secs_f64()).max(1.0);
+            saved = Instant::now();
         }
         if interrupted {
-            let (step, steps, file) =
-                (trainer.steps(), trainer.total_steps(), files.checkpoint.display());
+            let step = trainer.steps();
+            let steps = trainer.total_steps();
+            let file = files.checkpoint.display();
             return Err(format!(
                 "stopped at step {step} of {steps}; continue with `sparse-vd train --resume '{file}'`"
             )
             .into());
         }
     }
-    let (steps, seconds) = (trainer.steps() - first_step, stopwatch.seconds());
+    let steps = trainer.steps() - first_step;
+    let seconds = stopwatch.seconds();
     Ok(Timing {
         live_units: trainer.live_units(),
         steps,

@@ -1,8 +1,9 @@
-//! Parsers of the numbers that flags take.
+//! Parsers of the values that flags take.
 
-use sparse_vd::Threshold;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use sparse_vd::ops::MAX_RATE;
 use sparse_vd::optim::MAX_KL_WEIGHT;
+use sparse_vd::{Method, Threshold};
 
 fn number(text: &str, expected: &str, valid: impl Fn(f64) -> bool) -> Result<f64, String> {
     let value = text.parse().ok().filter(|&value: &f64| value.is_finite() && valid(value));
@@ -40,4 +41,10 @@ pub fn threshold(text: &str) -> Result<Threshold, String> {
 
 pub fn share(text: &str) -> Result<f64, String> {
     number(text, "a number from 0 to 1", |value| (0.0..=1.0).contains(&value))
+}
+
+/// A method by its name, with its default settings.
+pub fn method() -> impl TypedValueParser<Value = Method> {
+    PossibleValuesParser::new(Method::DEFAULTS.map(Method::name))
+        .try_map(|name| Method::named(&name.to_lowercase()).ok_or("there is no such method"))
 }

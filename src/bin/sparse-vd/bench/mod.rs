@@ -1,48 +1,66 @@
 //! `sparse-vd bench`: LRT against weight-noise sampling on this machine.
 
 mod plot;
+mod results;
 mod standings;
 mod tables;
 
-use indicatif::{ProgressBar, ProgressFinish};
-use serde::Serialize;
-use sparse_vd::bench::{Race, StepCost, check_timeable, step_costs};
-use sparse_vd::io::{check_writable, replace};
-use sparse_vd::{Activation, Method, Precision, TrainConfig};
+use std::path::PathBuf;
 
-use crate::Outcome;
-use crate::args::{Bench, Common};
+use clap::{Args, value_parser};
+use indicatif::{ProgressBar, ProgressFinish};
+use sparse_vd::bench::{Race, check_timeable, step_costs};
+use sparse_vd::io::{check_writable, replace};
+use sparse_vd::{Activation, Architecture, Method, TrainConfig};
+
+use crate::common::Common;
+use crate::outcome::Outcome;
 use crate::output::{note, print};
 use crate::run_files::beside;
 use crate::source::Source;
 use crate::splits::{Parts, Splits};
+use crate::values::positive;
+use results::{Results, Shape};
 use standings::{Goal, Standing};
 
 /// By default the learning curves run for about this many steps, well past the KL's warm-up.
 const DEFAULT_STEPS: usize = 3000;
 
-/// The step costs of one network and batch.
-#[derive(Serialize)]
-struct Shape {
-    width: u32,
-    batch_size: u32,
-    costs: Vec<StepCost>,
-}
-
-#[derive(Serialize)]
-struct Results {
-    device: String,
-    description: String,
-    precision: Precision,
-    steps: Vec<Shape>,
-    widths: Vec<usize>,
-    config: TrainConfig,
-    /// The first seed's.
-    #[serde(flatten)]
-    race: Race,
-    /// One for each seed.
-    goals: Vec<Goal>,
-    standings: Vec<Standing>,
+#[derive(Debug, Args)]
+pub struct Bench {
+    /// The widths of the square layers to time [default: 256,1024; on a GPU 1024,4096]
+    #[arg(long, value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
+    pub widths: Option<Vec<u32>>,
+    /// The batch sizes to time them at [default: 8,64,256; on a GPU 64,256,4096]
+    #[arg(long, value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
+    pub batch_sizes: Option<Vec<u32>>,
+    /// A folder of IDX files to train on [default: the embedded 8x8 digits]
+    #[arg(long, value_name = "PATH")]
+    pub data: Option<PathBuf>,
+    /// The network to train
+    #[arg(long, default_value = "lenet-300-100")]
+    pub model: Architecture,
+    /// How long to train it [default: enough for 3,000 steps]
+    #[arg(long, value_parser = value_parser!(u64).range(1..))]
+    pub epochs: Option<u64>,
+    /// The batch size of training, and of the gradient variances
+    #[arg(long, default_value_t = 100, value_parser = value_parser!(u32).range(1..))]
+    pub batch_size: u32,
+    /// The batches that go into each gradient variance
+    #[arg(long, default_value_t = 100, value_parser = value_parser!(u32).range(2..))]
+    pub samples: u32,
+    /// The races, each with a seed of its own
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..=1000))]
+    pub seeds: u32,
+    /// Race to this test NLL [default: to the lowest training objective that every estimator reaches]
+    #[arg(long, value_parser = positive)]
+    pub target_nll: Option<f64>,
+    /// The first race's, which fixes the initial weights, the noise and the order of the examples
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+    /// Write NAME.json and NAME.svg
+    #[arg(long, value_name = "NAME", default_value = "sparse-vd-bench")]
+    pub out: PathBuf,
 }
 
 pub fn run(args: &Bench, common: &Common) -> Outcome {
@@ -88,8 +106,10 @@ pub fn run(args: &Bench, common: &Common) -> Outcome {
         Method::SparseVd,
         Activation::Relu,
     )?;
-    let widths =
-        [specs[0].inputs()].into_iter().chain(specs.iter().map(|spec| spec.output()[0])).collect();
+    let widths = [specs[0].inputs()]
+        .into_iter()
+        .chain(specs.iter().map(|spec| spec.out_channels()))
+        .collect();
     let mut races = Vec::new();
     for index in 0..args.seeds {
         let seed = args.seed.wrapping_add(index.into());
@@ -122,11 +142,4 @@ pub fn run(args: &Bench, common: &Common) -> Outcome {
     replace(&svg_file, plot::render(&results)?.as_bytes())?;
     note!("wrote {} and {}", json_file.display(), svg_file.display());
     Ok(())
-}
-
-/// The least and the greatest value.
-fn bounds(values: impl Iterator<Item = f64>) -> (f64, f64) {
-    values.fold((f64::INFINITY, f64::NEG_INFINITY), |(least, most), value| {
-        (least.min(value), most.max(value))
-    })
 }

@@ -3,8 +3,8 @@
 use sparse_vd::Estimator;
 use sparse_vd::plot::{self, Mark, Panel};
 
-use super::Results;
-use crate::Outcome;
+use super::results::Results;
+use crate::outcome::Outcome;
 
 pub(super) fn render(results: &Results) -> Outcome<String> {
     let panel = |title: String, axes, line: &dyn Fn(usize) -> Vec<(f64, f64)>| {

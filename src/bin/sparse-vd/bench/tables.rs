@@ -5,8 +5,8 @@ use std::fmt::{Error, Write};
 use sparse_vd::Estimator;
 use sparse_vd::bench::VarianceRow;
 
+use super::results::{Results, Shape};
 use super::standings::{Goal, Spread};
-use super::{Results, Shape};
 
 pub(super) fn render(results: &Results) -> Result<String, Error> {
     let mut text = String::new();
@@ -47,7 +47,9 @@ fn variances(text: &mut String, rows: &[VarianceRow]) -> Result<(), Error> {
         "  step  estimator    theta: first layer        last  log_sigma2: first        last"
     )?;
     rows.iter().try_for_each(|VarianceRow { estimator, step, layers }| {
-        let (name, first, last) = (estimator.to_string(), layers[0], layers[layers.len() - 1]);
+        let name = estimator.to_string();
+        let first = layers[0];
+        let last = layers[layers.len() - 1];
         writeln!(
             text,
             "{step:>6}  {name:<11} {:>19.3e} {:>11.3e} {:>18.3e} {:>11.3e}",
@@ -95,25 +97,28 @@ fn arrivals(text: &mut String, results: &Results) -> Result<(), Error> {
 
 /// What one shared sample saves in time, and what it costs in variance.
 fn verdict(text: &mut String, results: &Results) -> Result<(), Error> {
-    let [lrt, shared] = [Estimator::Lrt, Estimator::Shared]
-        .map(|wanted| Estimator::ALL.iter().position(|&of| of == wanted).unwrap_or(0));
+    let [lrt, shared] = [Estimator::Lrt, Estimator::Shared].map(|wanted| {
+        Estimator::ALL.iter().position(|&estimator| estimator == wanted).unwrap_or(0)
+    });
     let times =
         results.steps.iter().map(|shape| shape.costs[shared].step_ms / shape.costs[lrt].step_ms);
-    let (least, most) = super::bounds(times);
-    writeln!(
-        text,
-        "\nA step with one shared sample takes {least:.2} to {most:.2} of the time of an LRT step."
-    )?;
+    let times = range_of(times, 2);
+    writeln!(text, "\nA step with one shared sample takes {times} of the time of an LRT step.")?;
     let Some(end) = results.race.variances.rchunks(Estimator::ALL.len()).next() else {
         return Ok(());
     };
     let layers = || end[shared].layers.iter().zip(&end[lrt].layers);
-    let theta = super::bounds(layers().map(|(shared, lrt)| shared.theta / lrt.theta));
-    let log_sigma2 =
-        super::bounds(layers().map(|(shared, lrt)| shared.log_sigma2 / lrt.log_sigma2));
+    let theta = range_of(layers().map(|(shared, lrt)| shared.theta / lrt.theta), 1);
+    let log_sigma2 = range_of(layers().map(|(shared, lrt)| shared.log_sigma2 / lrt.log_sigma2), 1);
     writeln!(
         text,
-        "At the end of the run, by layer, its gradients have {:.1} to {:.1} times the variance for theta,\nand {:.1} to {:.1} times for log_sigma2.",
-        theta.0, theta.1, log_sigma2.0, log_sigma2.1
+        "At the end of the run, by layer, its gradients have {theta} times the variance for theta,\nand {log_sigma2} times for log_sigma2."
     )
+}
+
+/// From the least to the greatest value, in words.
+fn range_of(values: impl Iterator<Item = f64> + Clone, decimals: usize) -> String {
+    let least = values.clone().fold(f64::INFINITY, f64::min);
+    let most = values.fold(f64::NEG_INFINITY, f64::max);
+    format!("{least:.decimals$} to {most:.decimals$}")
 }

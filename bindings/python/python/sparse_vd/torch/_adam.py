@@ -82,9 +82,9 @@ class Adam(torch.optim.Optimizer):
         earlier = self.__dict__.get("param_groups", state["param_groups"])
         groups = [Group(old | new) for old, new in zip(earlier, state["param_groups"], strict=True)]
         super().__setstate__(state | {"param_groups": groups, "_steps": {}})
-        for parameter, own in self.state.items():
-            if own:
-                self._start_counting(parameter, int(own["step"]))
+        for parameter, counted in self.state.items():
+            if counted:
+                self._start_counting(parameter, int(counted["step"]))
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -96,34 +96,34 @@ class Adam(torch.optim.Optimizer):
         return loss
 
     def _step_group(self, group: Group) -> None:
-        moving = [own for own in group["params"] if own.grad is not None]
+        moving = [tensor for tensor in group["params"] if tensor.grad is not None]
         if not self._layers and (isinstance(group["kl_weight"], Tensor) or group["kl_weight"]):
             raise ValueError(
                 "kl_weight needs the model itself, with sparse_vd layers, not its parameters"
             )
-        if any(own.dtype != torch.float32 or own.grad.is_sparse for own in moving):
+        if any(tensor.dtype != torch.float32 or tensor.grad.is_sparse for tensor in moving):
             raise TypeError("sparse_vd's Adam needs float32 parameters and dense gradients")
-        for own in moving:
-            if not self.state[own]:
-                self._start(own)
+        for tensor in moving:
+            if not self.state[tensor]:
+                self._start(tensor)
 
         # A replay may have a KL weight that its capture lacks, so layers always take that way.
         waiting = dict.fromkeys(moving)
         for layer in self._layers:
-            slots = [own for own in layer.slots() if own is not None]
-            if own_moving := [own for own in slots if own in waiting]:
-                self._step_layer(group, layer, slots, own_moving)
-            for own in own_moving:
-                del waiting[own]
-        for own in waiting:
-            self._launch(group, None, [self._tensors(own)], own)
+            slots = [tensor for tensor in layer.slots() if tensor is not None]
+            if moving_slots := [tensor for tensor in slots if tensor in waiting]:
+                self._step_layer(group, layer, slots, moving_slots)
+            for tensor in moving_slots:
+                del waiting[tensor]
+        for tensor in waiting:
+            self._launch(group, None, [self._tensors(tensor)], tensor)
 
         torch.autograd.graph.increment_version(moving)
-        for own in moving:
-            self._steps[own] += 1
-            if own.is_cpu:
-                self.state[own]["step"] += 1
-        if counters := [self.state[own]["step"] for own in moving if not own.is_cpu]:
+        for tensor in moving:
+            self._steps[tensor] += 1
+            if tensor.is_cpu:
+                self.state[tensor]["step"] += 1
+        if counters := [self.state[tensor]["step"] for tensor in moving if not tensor.is_cpu]:
             torch._foreach_add_(counters, 1)
 
     def _step_layer(
@@ -131,17 +131,17 @@ class Adam(torch.optim.Optimizer):
     ) -> None:
         """One pass for the parameters of each step count. The others stand in as copies."""
         cohorts: dict[int, list[Tensor]] = {}
-        for own in moving:
-            cohorts.setdefault(self._steps[own], []).append(own)
+        for tensor in moving:
+            cohorts.setdefault(self._steps[tensor], []).append(tensor)
         is_whole = len(cohorts) == 1 and len(moving) == len(slots)
-        before = slots if is_whole else [own.clone() for own in slots]
+        before = slots if is_whole else [tensor.clone() for tensor in slots]
         for cohort in cohorts.values():
             members = set(cohort)
             tensors = [
-                self._tensors(own)
-                if own in members
-                else [value.clone(), *(torch.zeros_like(own) for _ in range(3))]
-                for own, value in zip(slots, before, strict=True)
+                self._tensors(tensor)
+                if tensor in members
+                else [value.clone(), *(torch.zeros_like(tensor) for _ in range(3))]
+                for tensor, value in zip(slots, before, strict=True)
             ]
             self._launch(group, layer, tensors, cohort[0])
 
@@ -150,27 +150,28 @@ class Adam(torch.optim.Optimizer):
     ) -> None:
         """Steps a layer, or a lone tensor, with the step count of `counted`."""
         working = [list(map(adjacent, tensors)) for tensors in originals]
-        addresses = [list(map(flat, tensors)) for tensors in working]
-        count = self.state[counted]["step"]
-        with place_of(counted, (own for tensors in working for own in tensors)) as place:
-            if counted.is_cpu:
-                live, index = None, int(count)
-                rate, kl_weight = float(group["lr"]), float(group["kl_weight"])
-            else:
-                rates = group.on(counted.device)
-                live = [own.data_ptr() for own in (count, rates["lr"], rates["kl_weight"])]
-                index, rate, kl_weight = 0, 1.0, 1.0
-            betas = (float(group["betas"][0]), float(group["betas"][1]))
-            settings = (rate, betas, group["eps"], group["weight_decay"], index)
+        described = [_native.AdamTensor(*map(flat, tensors)) for tensors in working]
+        with place_of(counted, (tensor for tensors in working for tensor in tensors)) as place:
+            step = self._next_step(group, counted)
             if layer is None:
-                _native.adam(place, addresses[0], settings, live)
+                step.on_tensor(place, described[0])
             else:
-                native = _ops.compiled(layer._config, ()).native
-                native.adam(place, addresses, settings, kl_weight, live)
+                step.on_layer(place, _ops.compiled(layer._config).native, described)
         for tensors, copies in zip(originals, working, strict=True):
             for original, copy in zip(tensors, copies, strict=True):
                 if copy is not original:
                     original.copy_(copy)
+
+    def _next_step(self, group: Group, parameter: Tensor) -> _native.AdamStep:
+        count = self.state[parameter]["step"]
+        beta1, beta2 = group["betas"]
+        rule = ((float(beta1), float(beta2)), group["eps"], group["weight_decay"])
+        if parameter.is_cpu:
+            return _native.AdamStep(*rule, int(count), float(group["lr"]), float(group["kl_weight"]))
+        rates = group.on(parameter.device)
+        return _native.AdamStep.live(
+            *rule, count.data_ptr(), rates["lr"].data_ptr(), rates["kl_weight"].data_ptr()
+        )
 
     def _start(self, parameter: Tensor) -> None:
         if is_capturing(parameter.device):

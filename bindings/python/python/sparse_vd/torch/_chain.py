@@ -1,12 +1,13 @@
 """A chain of modules as a model file describes it."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from sparse_vd import _native
 
 from . import _ops
 from ._hooks import changes_its_calls
@@ -36,11 +37,9 @@ def _modules(
 
 def _entry(module: nn.Module) -> dict[str, Any]:
     kind = type(module)
-    if kind in (nn.ReLU, nn.Tanh):
+    if kind in (nn.ReLU, nn.Tanh, nn.Identity):
         return {"type": kind.__name__.lower()}
-    if kind is nn.Identity or (
-        kind is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1)
-    ):
+    if kind is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
         return {"type": "flatten"}
     if kind is nn.Dropout:
         return {"type": "dropout", "rate": module.p}
@@ -60,68 +59,60 @@ def _entry(module: nn.Module) -> dict[str, Any]:
     raise Unsupported(f"a model file cannot hold {module}")
 
 
+def _host_copy(parameter: Tensor) -> Tensor:
+    return parameter.detach().to(
+        "cpu", torch.float32, copy=True, memory_format=torch.contiguous_format
+    )
+
+
 class Chain:
     """Modules that run one after another, with copies of their parameters on the CPU.
 
-    With `keeps_hooks`, the caller sees to those of the model itself.
+    `for_inference` leaves dropout out, and the model's own hooks to the caller.
     """
 
-    def __init__(self, model: nn.Module, keeps_hooks: bool = False) -> None:
-        self.entries: list[dict[str, Any]] = []
-        self.tensors: dict[str, Tensor] = {}
-        # Whether it starts by flattening its input, and whether it takes and gives images.
-        self.flattens = self.takes_images = self.gives_images = False
-        for place, module in enumerate(_modules(model, keeps_hooks, with_ends=True)):
-            if not isinstance(module, Layer):
+    def __init__(self, model: nn.Module, for_inference: bool = False) -> None:
+        entries = []
+        layers = {}
+        for place, module in enumerate(_modules(model, with_hooks=for_inference, with_ends=True)):
+            if for_inference and type(module) is nn.Dropout:
+                module = nn.Identity()
+            elif not isinstance(module, Layer):
                 module = like(module, {"method": "dense"}) or module
-            self.entries.append(_entry(module))
+            entries.append(_entry(module))
             if isinstance(module, Layer):
-                self._add(place, module)
-            elif isinstance(module, nn.Flatten):
-                self.flattens, self.gives_images = not self.takes_images, False
-        if not self.tensors:
-            raise Unsupported("a model needs at least one layer")
+                layers[place] = module
+        self._entries = json.dumps(entries)
+        try:
+            self.outline()
+        except ValueError as error:
+            raise Unsupported(str(error)) from None
+        self._tensors = {
+            f"{place}.{facts.name}": _host_copy(getattr(layer, facts.name))
+            for place, layer in layers.items()
+            for facts in _ops.compiled(layer._config).parameters
+        }
 
-    def _add(self, place: int, layer: Layer) -> None:
-        images = isinstance(layer, Conv2d)
-        if not self.tensors:
-            self.takes_images = self.gives_images = images
-        if images != self.gives_images:
-            raise Unsupported(
-                f"module {place} is out of place: convolutions come first, and then a Flatten"
-            )
-        names = _ops.compiled(layer._config, ()).names
-        for name in names:
-            values = getattr(layer, name).detach()
-            self.tensors[f"{place}.{name}"] = values.to(
-                "cpu", torch.float32, copy=True, memory_format=torch.contiguous_format
-            )
+    def outline(self) -> _native.Outline:
+        return _native.Outline(self._entries)
 
-    def fits_a_file(self) -> bool:
-        """Whether each activation and pooling has its own layer, and the last layer is bare."""
-        letters = {"linear": "l", "conv2d": "c", "relu": "a", "tanh": "a", "max_pool2d": "p"}
-        word = "".join(letters.get(entry["type"], "") for entry in self.entries)
-        return (
-            re.fullmatch(r"(c(ap?|pa?)?)*(la?)*", word) is not None
-            and "a" not in re.split("[cl]", word)[-1]
-        )
-
-    def describe(self, image: Sequence[int] | None, **metadata: Any) -> tuple[str, Any]:
-        """The metadata and the tensors for the native module. `image` is an input's shape."""
-        if self.takes_images and (image is None or len(image) != 3):
+    def architecture(self, input_shape: Sequence[int] | None) -> _native.Architecture:
+        outline = self.outline()
+        if not outline.takes_images:
+            return outline.fit(None)
+        if input_shape is None or len(input_shape) != 3:
             raise ValueError(
                 "a convolution needs `input_shape`: one input's channels, height and width"
             )
-        architecture, sides = [], list(map(int, image or ()))[1:]
-        for entry in self.entries:
-            architecture.append(
-                entry | {"input": entry["input"] + sides} if "input" in entry else entry
-            )
-            if "kernel_size" in entry:
-                axes = zip(sides, *(entry[name] for name in WINDOW), strict=False)
-                sides = [
-                    max((side + 2 * pad - (taps - 1) * gap - 1) // step + 1, 0)
-                    for side, taps, step, pad, gap in axes
-                ]
-        tensors = {name: (list(own.shape), flat(own)) for name, own in self.tensors.items()}
-        return json.dumps({"architecture": architecture, "preprocessing": None} | metadata), tensors
+        _, height, width = input_shape
+        return outline.fit((int(height), int(width)))
+
+    def metadata(self, input_shape: Sequence[int] | None, ends: dict[str, Any]) -> str:
+        return json.dumps({"architecture": json.loads(self.architecture(input_shape).json)} | ends)
+
+    def tensors(self) -> dict[str, _native.HostTensor]:
+        """They point into this chain's memory."""
+        return {
+            name: _native.HostTensor(tensor.shape, flat(tensor))
+            for name, tensor in self._tensors.items()
+        }

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
-_PLAIN = {torch.Tensor, torch.nn.Parameter, type(None), str, int, list}
+_PLAIN = {torch.Tensor, torch.nn.Parameter, type(None), str, int, bool, list}
 
 
 def _refuse(*_: Any) -> NoReturn:

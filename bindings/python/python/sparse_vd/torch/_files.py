@@ -1,7 +1,6 @@
 """Model files, which the command line and the Rust library read and write too."""
 
 import json
-import math
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -88,27 +87,26 @@ def save(
 
     The command line gives a model raw data, so say how that becomes its input; see `RawData`.
     """
-    own_ends = model if isinstance(model, Ends) else Ends()
-    ends = own_ends.ends(likelihood)
-    if raw and own_ends.preprocessing is not None:
+    loaded_ends = model if isinstance(model, Ends) else Ends()
+    ends = loaded_ends.ends(likelihood)
+    if raw and loaded_ends.preprocessing is not None:
         raise ValueError("a loaded model keeps its preprocessing")
     if isinstance(model, Pruned):
         if changes_its_calls(model):
             raise Unsupported(f"a model file cannot hold the hooks or the patch of {model}")
-        native = model.native(input_shape)
-        inputs, output = native.shapes()
-        outputs = math.prod(output)
+        pruned = model.native(input_shape)
+        widths: _native.Pruned | _native.Architecture = pruned
     else:
         chain = Chain(model)
-        input_shape = input_shape or own_ends.input_shape
-        inputs, outputs = _native.widths(chain.describe(input_shape)[0])
+        input_shape = input_shape or loaded_ends.input_shape
+        widths = chain.architecture(input_shape)
     if raw:
         is_regression = ends["likelihood"]["type"] == "gaussian"
-        ends["preprocessing"] = _preprocessing(raw, inputs, outputs, is_regression)
+        ends["preprocessing"] = _preprocessing(raw, widths.inputs, widths.outputs, is_regression)
     if isinstance(model, Pruned):
-        native.save(path, json.dumps({"architecture": []} | ends))
+        pruned.save(path, json.dumps({"architecture": []} | ends))
     else:
-        _native.save(path, *chain.describe(input_shape, **ends))
+        _native.save(path, chain.metadata(input_shape, ends), chain.tensors())
 
 
 def _module(entry: dict[str, Any]) -> nn.Module:
@@ -118,6 +116,7 @@ def _module(entry: dict[str, Any]) -> nn.Module:
             "relu": nn.ReLU,
             "tanh": nn.Tanh,
             "flatten": nn.Flatten,
+            "identity": nn.Identity,
             "max_pool2d": nn.MaxPool2d,
         }
         return nn.Dropout(entry["rate"]) if "rate" in entry else plain[entry["type"]](**window)
@@ -141,8 +140,9 @@ def _module(entry: dict[str, Any]) -> nn.Module:
 
 def load(path: str | PathLike[str]) -> Network | Pruned:
     """Reads a model, a checkpoint's model or a pruned model, onto the CPU and in eval mode."""
-    text, tensors = _native.load(path)
-    metadata = json.loads(text)
+    loaded = _native.load(path)
+    metadata = json.loads(loaded.metadata)
+    tensors = loaded.tensors
     if "pruned" in metadata:
         return Pruned.of_file(_native.Pruned(Path(path).read_bytes(), path))
     model = Network(*map(_module, metadata["architecture"]))

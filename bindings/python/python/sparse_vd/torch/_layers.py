@@ -3,22 +3,19 @@
 import json
 import math
 from collections.abc import Callable
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import Any, Literal, NamedTuple, Self, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import _ops
+from . import _defaults, _ops
+from ._defaults import LEAST_SPREAD, NO_PRUNING
 from ._dispatch import is_traced
 from ._memory import has_memory
 from ._methods import Estimator, Method, MethodName, method_named
 from ._rates import is_capturing
 
-# No weight but a zero reaches this log alpha.
-NO_PRUNING = 40.0
-# The least `log_sigma2` that a model file takes.
-LEAST_SPREAD = -60.0
 # Where `log_sigma2` starts if all weights are zero, so that their first small steps are kept.
 ZERO_START_SPREAD = -20.0
 
@@ -42,6 +39,14 @@ class Options(TypedDict, total=False):
     """Where `log_sigma2`, `rho` or `log_alpha` starts: by default -10, -5 and -2."""
 
 
+class FixedNoise(NamedTuple):
+    """What `set_noise` has given a layer."""
+
+    key: Tensor
+    """The compiler would take an int for a constant."""
+    row_offset: int
+
+
 def _can_look_at(x: Tensor) -> bool:
     """Whether Python may branch on a tensor's values now."""
     return not (torch.compiler.is_compiling() or is_traced() or is_capturing(x.device))
@@ -59,8 +64,7 @@ class Layer(nn.Module):
     estimator: Estimator
     threshold: float | None
     mask_in_training: bool
-    # The key and row offset from `set_noise`. The compiler would take an int key for a constant.
-    noise: tuple[Tensor, int] | None = None
+    noise: FixedNoise | None = None
     _key: Tensor | None = None
     _spreads: tuple[str, ...] = ()
     _was_called = False
@@ -72,21 +76,23 @@ class Layer(nn.Module):
     def _add_noise(self, options: Options) -> None:
         if unknown := options.keys() - Options.__annotations__:
             raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
-        method = options.get("method", "sparse-vd")
+        method = options.get("method", _defaults.METHOD)
         self.method = method_named(method) if isinstance(method, str) else method
-        self.estimator = options.get("estimator", "lrt")
-        self.threshold = options.get("threshold", 3.0)
-        self.mask_in_training = options.get("mask_in_training", True)
+        self.estimator = options.get("estimator", _defaults.ESTIMATOR)
+        self.threshold = options.get("threshold", _defaults.THRESHOLD)
+        self.mask_in_training = options.get("mask_in_training", _defaults.MASK_IN_TRAINING)
         self._configure()
-        own = _ops.compiled(self._config, ())
-        self._initial_spread = options.get("initial_spread", own.native.initial_spread())
-        for name, dimensions in zip(own.names, own.dimensions, strict=True):
-            if name not in ("weight", "bias"):
-                values = torch.full(
-                    dimensions, self._initial_spread, dtype=torch.float32, device=self.weight.device
+        native = _ops.compiled(self._config).native
+        self._is_noisy = native.is_noisy
+        self._prunes = native.prunes
+        self._initial_spread = options.get("initial_spread", native.initial_spread)
+        for facts in native.parameters:
+            if facts.is_spread:
+                values = self.weight.new_full(
+                    facts.dimensions, self._initial_spread, dtype=torch.float32
                 )
-                self.register_parameter(name, nn.Parameter(values, self.weight.requires_grad))
-                self._spreads += (name,)
+                self.register_parameter(facts.name, nn.Parameter(values, self.weight.requires_grad))
+                self._spreads += (facts.name,)
 
     def entry(self) -> dict[str, Any]:
         """The layer as a model file has it, but for the size of an image."""
@@ -101,7 +107,7 @@ class Layer(nn.Module):
 
     def _configure(self) -> None:
         config = json.dumps(self.entry() | {"estimator": self.estimator})
-        _ops.compiled(config, ())
+        _ops.compiled(config)
         self._config = config
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -127,7 +133,7 @@ class Layer(nn.Module):
         """Spreads stay in float32. In half precision, their steps would round to nothing."""
         spreads = [self._parameters.get(name) for name in self._spreads]
         kept = {
-            id(own) for spread in spreads if spread is not None for own in (spread, spread.grad)
+            id(tensor) for spread in spreads if spread is not None for tensor in (spread, spread.grad)
         }
 
         def keeping_spreads(tensor: Tensor) -> Tensor:
@@ -140,7 +146,7 @@ class Layer(nn.Module):
     @torch.no_grad()
     def keep_all_weights(self) -> None:
         """Lowers the spread of each weight that the mask would take, until it gets through."""
-        if "log_sigma2" in self._spreads and self.threshold is not None:
+        if self._prunes and self.threshold is not None:
             highest = 2 * self.weight.float().abs().log() + (self.threshold - 1)
             lowered = torch.minimum(self.log_sigma2, highest.clamp(min=LEAST_SPREAD))
             # A zero stays pruned, and loses nothing by it.
@@ -149,7 +155,7 @@ class Layer(nn.Module):
     @torch.no_grad()
     def allow_a_zero_start(self) -> None:
         """Weights that are all zero are all masked, and would never get a gradient."""
-        spread = self._parameters.get("log_sigma2")
+        spread = self._parameters.get(self._spreads[0]) if self._prunes else None
         if type(spread) is not nn.Parameter or not (has_memory(spread) and has_memory(self.weight)):
             return
         if not self.weight.any() and (spread == self._initial_spread).all():
@@ -170,7 +176,7 @@ class Layer(nn.Module):
         with torch.inference_mode(False):
             if self._key is None or self._key.device != self.weight.device:
                 self._key = torch.empty((), dtype=torch.int64, device=self.weight.device)
-            self.noise = (self._key.fill_(key), row_offset)
+            self.noise = FixedNoise(self._key.fill_(key), row_offset)
 
     def slots(self) -> list[Tensor | None]:
         """The weights, their spread, the bias and its spread, as far as the layer has them."""
@@ -181,8 +187,8 @@ class Layer(nn.Module):
         if self.weight.dtype == torch.float64:
             raise TypeError("sparse_vd has no float64 kernels; use float32")
         return [
-            own if own is None or own.dtype == torch.float32 else own.float()
-            for own in self.slots()
+            slot if slot is None or slot.dtype == torch.float32 else slot.float()
+            for slot in self.slots()
         ]
 
     def kl(self) -> Tensor:
@@ -193,7 +199,7 @@ class Layer(nn.Module):
 
     def kept(self) -> int:
         """The number of weights that are not pruned."""
-        if "log_sigma2" not in self._spreads:
+        if not self._prunes:
             return self.weight.numel()
         with torch.no_grad():
             return int(_ops.kl(*self._float_slots(), self._config)[1])
@@ -213,7 +219,8 @@ class Layer(nn.Module):
 
     def _run(self, x: Tensor, rows_each: int) -> Tensor:
         """`x` is a batch of vectors or of images, with `rows_each` of them for each example."""
-        kind, dtype = x.device.type, x.dtype
+        kind = x.device.type
+        dtype = x.dtype
         if kind not in ("cpu", "cuda"):
             raise NotImplementedError(f"sparse_vd runs on the CPU and on CUDA, not on {kind}")
         if dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -224,12 +231,13 @@ class Layer(nn.Module):
             self._was_called = True
         if self.training and self._may_start_from_zero and _can_look_at(x):
             self._check_the_start()
-        key, row_offset = None, -1
+        key = None
+        row_offset = _ops.ROWS_OF_THE_RANK
         if self.training and self.noise is not None:
             # The backward pass needs this key, whatever `set_noise` does before then.
-            key = self.noise[0].to(x.device, copy=True)
-            row_offset = self.noise[1] * rows_each
-        elif self.training and self.method.name != "dense":
+            key = self.noise.key.to(x.device, copy=True)
+            row_offset = self.noise.row_offset * rows_each
+        elif self.training and self._is_noisy:
             key = torch.randint(2**62, (), device=x.device)
         x = x.to(torch.float32 if kind == "cpu" else dtype)
         return _ops.layer(x, *self._float_slots(), key, self._config, row_offset)[0].to(dtype)

@@ -1,23 +1,25 @@
 """Tensors and devices as the native module takes them. Its safety rests on this file."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
-from sparse_vd import _native
+from sparse_vd._native import Flat, Matrix, Place, workspace_bytes
 
-Place = tuple[int, int, int]
+cpu_place = functools.cache(Place.Cpu)
 
 
 @contextmanager
 def _on_gpu(device: torch.device) -> Iterator[Place]:
     with torch.cuda.device(device):
         # PyTorch's allocator makes this cheap, and keeps it safe on any stream and in any graph.
-        size = _native.workspace_bytes(device.index)
+        size = workspace_bytes(device.index)
         workspace = torch.empty(size, dtype=torch.uint8, device=device)
-        yield device.index, torch.cuda.current_stream(device).cuda_stream, workspace.data_ptr()
+        stream = torch.cuda.current_stream(device).cuda_stream
+        yield Place.Gpu(device.index, stream, workspace.data_ptr())
 
 
 def place_of(first: Tensor, others: Iterable[Tensor] = ()) -> AbstractContextManager[Place]:
@@ -27,7 +29,7 @@ def place_of(first: Tensor, others: Iterable[Tensor] = ()) -> AbstractContextMan
         if other.device != device:
             raise RuntimeError(f"sparse_vd got tensors on both {device} and {other.device}")
     if first.is_cpu:
-        return nullcontext((-1, torch.get_num_threads(), 0))
+        return nullcontext(cpu_place(torch.get_num_threads()))
     if not first.is_cuda:
         raise NotImplementedError(f"sparse_vd runs on the CPU and on CUDA, not on {device.type}")
     return _on_gpu(device)
@@ -51,9 +53,9 @@ def adjacent(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().contiguous()
 
 
-def flat(tensor: Tensor) -> tuple[int, int]:
+def flat(tensor: Tensor) -> Flat:
     """A contiguous tensor."""
-    return address(tensor), tensor.numel()
+    return Flat(address(tensor), tensor.numel())
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -63,6 +65,7 @@ def as_rows(tensor: Tensor) -> Tensor:
     return rows if step == 1 and pitch >= rows.shape[1] else rows.contiguous()
 
 
-def matrix(rows: Tensor) -> tuple[int, int, int, int]:
+def matrix(rows: Tensor) -> Matrix:
     """A tensor from `as_rows`."""
-    return address(rows), rows.shape[0], rows.shape[1], rows.stride(0)
+    height, width = rows.shape
+    return Matrix(address(rows), height, width, rows.stride(0))

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Literal
 
+from ._defaults import SETTINGS
+
 Estimator = Literal["lrt", "shared", "per-example", "flipout"]
 MethodName = Literal[
     "sparse-vd", "dense", "binary-dropout", "gaussian-dropout", "variational-dropout", "mean-field"
@@ -39,7 +41,7 @@ class BinaryDropout(Method):
     """Drops each of the layer's inputs at this rate."""
 
     name = "binary-dropout"
-    rate: float = 0.5
+    rate: float = SETTINGS[name]["rate"]
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class GaussianDropout(Method):
     """Multiplies each of the layer's inputs by N(1, rate / (1 - rate))."""
 
     name = "gaussian-dropout"
-    rate: float = 0.5
+    rate: float = SETTINGS[name]["rate"]
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,9 @@ class VariationalDropout(Method):
     """
 
     name = "variational-dropout"
-    noise: Literal["independent", "correlated"] = "independent"
-    alpha: Literal["layer", "unit", "weight"] = "unit"
-    kl: Literal["cubic", "bound", "molchanov"] = "cubic"
+    noise: Literal["independent", "correlated"] = SETTINGS[name]["noise"]
+    alpha: Literal["layer", "unit", "weight"] = SETTINGS[name]["alpha"]
+    kl: Literal["cubic", "bound", "molchanov"] = SETTINGS[name]["kl"]
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class MeanField(Method):
     """Scales of softplus(`rho`) and softplus(`bias_rho`), under the prior N(0, prior_scale²)."""
 
     name = "mean-field"
-    prior_scale: float = 1.0
+    prior_scale: float = SETTINGS[name]["prior_scale"]
 
 
 def method_named(name: str, **settings: Any) -> Method:

@@ -39,14 +39,14 @@ class Ends(nn.Module):
 
     def ends(self, likelihood: Likelihood | None = None) -> dict[str, Any]:
         """The metadata for a file."""
-        own = likelihood or self.likelihood
-        entry: dict[str, Any] = {"type": own}
-        if isinstance(own, GaussianLikelihood):
-            values = (own.log_variance - self._log_unit()).tolist()
+        likelihood = likelihood or self.likelihood
+        entry: dict[str, Any] = {"type": likelihood}
+        if isinstance(likelihood, GaussianLikelihood):
+            values = (likelihood.log_variance - self._log_unit()).tolist()
             entry = {
                 "type": "gaussian",
                 "log_variance": values,
-                "learned": own.log_variance.requires_grad,
+                "learned": likelihood.log_variance.requires_grad,
             }
         return {
             "preprocessing": self.preprocessing,
@@ -91,7 +91,7 @@ class Network(Ends, nn.Sequential):
     _fingerprint: list[float] | None = None
 
     def fingerprint(self) -> list[float]:
-        return [float(own.detach().cpu().double().square().sum()) for own in self.parameters()]
+        return [float(tensor.detach().cpu().double().square().sum()) for tensor in self.parameters()]
 
     def ends(self, likelihood: Likelihood | None = None) -> dict[str, Any]:
         """Further training may have seen any rows, so it voids the record of them."""

@@ -1,11 +1,10 @@
 """The custom ops, with their gradients and their shapes for the compiler.
 
 A `config` is a layer's entry in a model file, as JSON, with its estimator and without an image's
-size. The parameters come in the order of `Compiled.names`.
+size. The parameters come in the order of `Compiled.parameters`.
 """
 
 import functools
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,37 +12,46 @@ import torch
 from torch import Tensor
 
 from sparse_vd import _native
+from sparse_vd._native import Call, Place, Precision
 
 from ._dispatch import define
-from ._memory import Place, adjacent, as_rows, flat, matrix, place_of
+from ._memory import adjacent, as_rows, flat, matrix, place_of
 
-_PRECISIONS = {torch.float32: 0, torch.bfloat16: 2, torch.float16: 3}
-_TF32 = 1
+# The row offset of a call whose rows nobody has placed, so that each rank has a draw of its own.
+ROWS_OF_THE_RANK = -1
+
+_PRECISIONS = {
+    torch.float32: Precision.F32,
+    torch.bfloat16: Precision.Bf16,
+    torch.float16: Precision.F16,
+}
 
 
 class Compiled:
-    """A layer for one size of input, with the facts that calls need."""
+    """A layer for images of one height and width, with the facts that calls need."""
 
-    def __init__(self, config: str, image: tuple[int, ...]) -> None:
-        entry = json.loads(config)
-        if entry["type"] == "conv2d":
-            # The parameters do not depend on the image, so without one the smallest will do.
-            axes = zip(entry["kernel_size"], entry["dilation"], strict=True)
-            entry["input"] += image or [(taps - 1) * gap + 1 for taps, gap in axes]
-        self.native = _native.Layer(json.dumps(entry))
-        self.names, self.dimensions, self.in_kl = zip(*self.native.describe(), strict=True)
-        self.output = self.native.output()[: 3 if image else 1]
-        self.workspaces = functools.cache(self.native.workspaces)
+    def __init__(self, config: str, image: tuple[int, ...] = ()) -> None:
+        self.native = _native.Layer(config, image or None)
+        self.parameters = self.native.parameters
+        self.output = self.native.output
+        self.workspaces = functools.cache(self._workspaces)
 
-    def workspace(self, which: int, x: Tensor, key: Tensor | None) -> Tensor:
-        """Room for `saved` (0) or `scratch` (1)."""
-        if x.dtype not in _PRECISIONS:
-            raise TypeError(f"sparse_vd computes in float32, bfloat16 and float16, not {x.dtype}")
-        fixed, each = self.workspaces(_PRECISIONS[x.dtype], key is not None)[which]
-        return x.new_empty(fixed + each * x.shape[0], dtype=torch.uint8)
+    def _workspaces(self, dtype: torch.dtype, is_sampled: bool) -> _native.Workspaces:
+        if dtype not in _PRECISIONS:
+            raise TypeError(f"sparse_vd computes in float32, bfloat16 and float16, not {dtype}")
+        return self.native.workspaces(_PRECISIONS[dtype], is_sampled)
+
+    def empty_outputs(self, x: Tensor, is_sampled: bool) -> tuple[Tensor, Tensor]:
+        """Room for the output, and for what the backward pass needs."""
+        saved = _workspace(self.workspaces(x.dtype, is_sampled).saved, x)
+        return x.new_empty((x.shape[0], *self.output)), saved
 
 
 compiled = functools.lru_cache(4096)(Compiled)
+
+
+def _workspace(size: _native.WorkspaceBytes, x: Tensor) -> Tensor:
+    return x.new_empty(size.fixed + size.per_example * x.shape[0], dtype=torch.uint8)
 
 
 def _for_input(config: str, x: Tensor) -> Compiled:
@@ -61,18 +69,17 @@ def allows_tf32() -> bool:
 
 def _call(
     place: Place, rows: Tensor, parameters: Sequence[Tensor], key: Tensor | None, row_offset: int
-) -> Any:
+) -> Call:
     noise = None
     if key is not None:
         if key.dtype != torch.int64 or key.numel() != 1 or row_offset >= 2**32:
             raise ValueError("a key is one int64, and a row offset is below 2^32")
-        # Unless the caller places the rows, each rank has its own draw.
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        rank = torch.distributed.get_rank() if distributed and row_offset < 0 else 0
-        noise = (key.data_ptr(), rank, max(row_offset, 0))
-    tf32 = rows.is_cuda and allows_tf32()
-    precision = _PRECISIONS[rows.dtype] or (_TF32 if tf32 else 0)
-    return place, precision, list(map(flat, parameters)), matrix(rows), noise
+        rank = torch.distributed.get_rank() if distributed and row_offset == ROWS_OF_THE_RANK else 0
+        noise = _native.Noise(key.data_ptr(), rank, max(row_offset, 0))
+    is_tf32 = rows.is_cuda and rows.dtype == torch.float32 and allows_tf32()
+    precision = Precision.Tf32 if is_tf32 else _PRECISIONS[rows.dtype]
+    return Call(place, precision, list(map(flat, parameters)), matrix(rows), noise)
 
 
 def _layer_outputs(
@@ -85,8 +92,7 @@ def _layer_outputs(
     config: str,
     row_offset: int,
 ) -> tuple[Tensor, Tensor]:
-    own = _for_input(config, x)
-    return x.new_empty((x.shape[0], *own.output)), own.workspace(0, x, key)
+    return _for_input(config, x).empty_outputs(x, key is not None)
 
 
 def _layer(
@@ -101,13 +107,15 @@ def _layer(
 ) -> tuple[Tensor, Tensor]:
     """The output for a batch of vectors or of images, and what the backward pass needs.
 
-    With no `key` it is the mean. A negative `row_offset` leaves the rows to the rank.
+    With no `key` it is the mean.
     """
-    y, saved = _layer_outputs(x, weight, spread, bias, bias_spread, key, config, row_offset)
-    rows, parameters = as_rows(x), list(map(adjacent, _given(weight, spread, bias, bias_spread)))
+    sized = _for_input(config, x)
+    y, saved = sized.empty_outputs(x, key is not None)
+    rows = as_rows(x)
+    parameters = list(map(adjacent, _given(weight, spread, bias, bias_spread)))
     with place_of(x, _given(*parameters, key)) as place:
         call = _call(place, rows, parameters, key, row_offset)
-        _for_input(config, x).native.forward(call, flat(saved), matrix(y.flatten(1)))
+        sized.native.forward(call, flat(saved), matrix(y.flatten(1)))
     return y, saved
 
 
@@ -119,9 +127,10 @@ def _layer_gradients(
     key: Tensor | None,
     config: str,
     row_offset: int,
-    wanted: Sequence[bool],
+    wants_dx: bool,
+    wants_parameters: bool,
 ) -> list[Tensor]:
-    likes = [x] * wanted[0] + list(parameters) * wanted[1]
+    likes = [x] * wants_dx + list(parameters) * wants_parameters
     return [like.new_empty(like.shape) for like in likes]
 
 
@@ -133,19 +142,27 @@ def _layer_backward(
     key: Tensor | None,
     config: str,
     row_offset: int,
-    wanted: Sequence[bool],
+    wants_dx: bool,
+    wants_parameters: bool,
 ) -> list[Tensor]:
-    """The gradient of `x` if `wanted[0]`, and then the parameters' if `wanted[1]`."""
+    """Whichever are wanted of the gradient of `x`, and then of the parameters' gradients."""
     if g.dtype != x.dtype or saved.dtype != torch.uint8:
         raise TypeError("`g` has the type of `x`, and `saved` is the forward pass's")
-    results = _layer_gradients(g, saved, x, parameters, key, config, row_offset, wanted)
-    own, parameters = _for_input(config, x), list(map(adjacent, parameters))
-    g, rows, spaces = as_rows(g), as_rows(x), [saved.contiguous(), own.workspace(1, x, key)]
-    dx = matrix(results[0].flatten(1)) if wanted[0] else None
-    gradients = list(map(flat, results[wanted[0] :])) if wanted[1] else None
+    results = _layer_gradients(
+        g, saved, x, parameters, key, config, row_offset, wants_dx, wants_parameters
+    )
+    sized = _for_input(config, x)
+    # Each copy needs a name, which keeps it alive until the native call has returned.
+    parameters = list(map(adjacent, parameters))
+    g = as_rows(g)
+    rows = as_rows(x)
+    saved = saved.contiguous()
+    scratch = _workspace(sized.workspaces(x.dtype, key is not None).scratch, x)
+    dx = matrix(results[0].flatten(1)) if wants_dx else None
+    gradients = list(map(flat, results[wants_dx:])) if wants_parameters else None
+    memory = _native.BackwardMemory(flat(saved), flat(scratch), matrix(g), dx, gradients)
     with place_of(x, _given(g, saved, *parameters, key)) as place:
-        call = _call(place, rows, parameters, key, row_offset)
-        own.native.backward(call, list(map(flat, spaces)), matrix(g), dx, gradients)
+        sized.native.backward(_call(place, rows, parameters, key, row_offset), memory)
     return results
 
 
@@ -153,29 +170,28 @@ def _kl(
     weight: Tensor, spread: Tensor, bias: Tensor | None, bias_spread: Tensor | None, config: str
 ) -> Tensor:
     """A layer's KL divergence, in float64, and its number of kept weights."""
-    native, parameters = (
-        compiled(config, ()).native,
-        list(map(adjacent, _given(weight, spread, bias, bias_spread))),
-    )
-    rows, spare = native.kl_rows()
-    room = weight.new_empty((rows + spare, 2), dtype=torch.float64)
+    native = compiled(config).native
+    parameters = list(map(adjacent, _given(weight, spread, bias, bias_spread)))
+    workspace = weight.new_empty(native.kl_workspace, dtype=torch.float64)
+    totals = weight.new_empty(native.kl_totals, dtype=torch.float64)
     with place_of(weight, parameters) as place:
-        native.kl(place, list(map(flat, parameters)), flat(room))
-    return room[:rows].sum(0)
+        native.kl(place, list(map(flat, parameters)), flat(workspace), flat(totals))
+    return totals.sum(0)
 
 
 def _kl_gradients(g: Tensor, parameters: Sequence[Tensor], config: str) -> list[Tensor]:
-    pairs = zip(parameters, compiled(config, ()).in_kl, strict=True)
-    return [like.new_empty(like.shape if in_kl else 0) for like, in_kl in pairs]
+    pairs = zip(parameters, compiled(config).parameters, strict=True)
+    return [like.new_empty(like.shape if facts.is_in_kl else 0) for like, facts in pairs]
 
 
 def _kl_backward(g: Tensor, parameters: Sequence[Tensor], config: str) -> list[Tensor]:
     """Each parameter's gradient, which is empty if the KL does not depend on it."""
-    results, parameters = _kl_gradients(g, parameters, config), list(map(adjacent, parameters))
+    results = _kl_gradients(g, parameters, config)
+    parameters = list(map(adjacent, parameters))
     with place_of(g, parameters) as place:
         # Reading a GPU's factor would wait for it.
         factor = g.tolist()[0] if g.is_cpu else 1.0
-        compiled(config, ()).native.kl_backward(
+        compiled(config).native.kl_backward(
             place, list(map(flat, parameters)), factor, list(map(flat, results))
         )
     if not g.is_cpu:
@@ -192,31 +208,34 @@ def _placed(
 
 
 def _keep_layer(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(output[1], *inputs[:6])
-    ctx.mark_non_differentiable(output[1])
+    _, saved = output
+    *tensors, ctx.config, ctx.row_offset = inputs
+    ctx.save_for_backward(saved, *tensors)
+    ctx.mark_non_differentiable(saved)
     ctx.set_materialize_grads(False)
-    ctx.settings = inputs[6:]
 
 
 def _differentiate_layer(ctx: Any, g: Tensor | None, _: Any) -> Any:
     if g is None:
-        return (None,) * 8
+        return (None,) * len(ctx.needs_input_grad)
     saved, x, *slots, key = ctx.saved_tensors
-    wanted = [ctx.needs_input_grad[0], any(ctx.needs_input_grad[1:])]
-    results = layer_backward(g, saved, x, _given(*slots), key, *ctx.settings, wanted)
-    dx = results[0] if wanted[0] else None
-    return dx, *_placed(results[wanted[0] :], slots), None, None, None
+    wants_dx, *wants_others = ctx.needs_input_grad
+    results = layer_backward(
+        g, saved, x, _given(*slots), key, ctx.config, ctx.row_offset, wants_dx, any(wants_others)
+    )
+    dx = results[0] if wants_dx else None
+    return dx, *_placed(results[wants_dx:], slots), None, None, None
 
 
 def _keep_kl(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.config = inputs[4]
+    *slots, ctx.config = inputs
+    ctx.save_for_backward(*slots)
 
 
 def _differentiate_kl(ctx: Any, g: Tensor) -> Any:
     slots = ctx.saved_tensors
     results = kl_backward(g, _given(*slots), ctx.config)
-    return *_placed([own if own.numel() else None for own in results], slots), None
+    return *_placed([result if result.numel() else None for result in results], slots), None
 
 
 layer = define(_layer, _layer_outputs, _keep_layer, _differentiate_layer)

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from sparse_vd import _native
 from ._chain import Chain, Unsupported
 from ._dispatch import is_traced, refuse_forward_mode
 from ._hooks import hand_over_hooks
-from ._memory import address, as_rows, flat, matrix, place_of
+from ._memory import address, as_rows, cpu_place, flat, matrix, place_of
 from ._models import layers_of, replace_modules
 from ._network import Ends, Network
 
@@ -29,6 +29,17 @@ def _refuse_tracers() -> None:
         )
 
 
+class _Shortcut(NamedTuple):
+    """What the shortest way through `forward` needs."""
+
+    native: _native.Pruned
+    packed: _native.Flat
+    inputs: int
+    outputs: int
+    owner: Tensor
+    """It keeps `packed` alive under a call, whatever another thread loads."""
+
+
 class Pruned(Ends):
     """A chain of layers without its pruned weights and dead units. It has no gradients.
 
@@ -38,16 +49,18 @@ class Pruned(Ends):
 
     def __init__(self, chain: Chain | None, ends: dict[str, Any]) -> None:
         super().__init__()
-        self._chain, self._ends = chain, ends
-        self._flattens = chain is None or chain.flattens
-        self._gives_images = chain is not None and chain.gives_images
+        outline = chain and chain.outline()
+        self._chain = chain
+        self._ends = ends
+        self._flattens = outline is None or outline.flattens_its_input
+        self._takes_images = outline is not None and outline.takes_images
+        self._gives_images = outline is not None and outline.gives_images
         self._native: Any = None
         self._packed: dict[torch.device, Tensor] = {}
-        # What the shortest way through `forward` needs, if it applies.
-        self._plain: Any = None
+        self._shortcut: _Shortcut | None = None
         self.set_ends(ends)
         self.eval()
-        if chain is not None and not chain.takes_images:
+        if not self._takes_images:
             self.native()
 
     @classmethod
@@ -58,31 +71,29 @@ class Pruned(Ends):
 
     def native(self, input_shape: Sequence[int] | None = None) -> Any:
         if self._chain is not None:
-            self.input_shape = (
-                tuple(input_shape) if input_shape and self._chain.takes_images else None
-            )
-            self._adopt(_native.Pruned.of(*self._chain.describe(input_shape, **self._ends)))
+            self.input_shape = tuple(input_shape) if input_shape and self._takes_images else None
+            metadata = self._chain.metadata(input_shape, self._ends)
+            self._adopt(_native.Pruned.of(metadata, self._chain.tensors()))
         return self._native
 
     def _adopt(self, native: _native.Pruned) -> None:
-        self._chain, self._native = None, native
-        self._features, output = native.shapes()
-        self._output = output if self._gives_images else [math.prod(output)]
+        self._chain = None
+        self._native = native
+        self._features = native.inputs
+        self._output = native.output_image if self._gives_images else [native.outputs]
         packed = torch.frombuffer(native.packed(), dtype=torch.uint8).clone()
         self._packed = {packed.device: packed}
-        plain = (
+        is_plain = (
             self.preprocessing is None
             and self.input_shape is None
-            and not native.scratch_bytes(False)
+            and not native.scratch_bytes(on_gpu=False)
         )
-        # Holding the tensor keeps it alive under a call, whatever another thread loads.
-        parts = native.run, packed, flat(packed), self._features, *self._output
-        self._plain = parts if plain else None
+        shortcut = _Shortcut(native, flat(packed), native.inputs, native.outputs, owner=packed)
+        self._shortcut = shortcut if is_plain else None
 
     def compression(self) -> float:
         """The weights that it had, divided by those that are left."""
-        before, left = map(sum, zip(*self.native().weights(), strict=True))
-        return before / left if left else math.inf
+        return float(self.native().compression())
 
     def export_onnx(self, path: str | PathLike[str]) -> None:
         """Writes it as ONNX, whose `input` has one flattened example a row."""
@@ -93,17 +104,17 @@ class Pruned(Ends):
             return self._outside_the_graph(input)
         _refuse_tracers()
         if (
-            self._plain
+            self._shortcut
             and input.dtype is torch.float32
             and input.is_cpu
             and not (input.requires_grad or input.is_neg())
         ):
-            run, _, packed, features, outputs = self._plain
+            native, packed, inputs, outputs, _owner = self._shortcut
             shape = input.shape
-            if len(shape) == 2 and shape[1] == features and input.is_contiguous():
+            if len(shape) == 2 and shape[1] == inputs and input.is_contiguous():
                 y = input.new_empty(shape[0], outputs)
-                x = (address(input), shape[0], features, features)
-                run((-1, torch.get_num_threads(), 0), packed, None, x, address(y))
+                x = _native.Matrix(address(input), shape[0], inputs, inputs)
+                native.run(cpu_place(torch.get_num_threads()), packed, None, x, address(y))
                 return y
         return self._run(input)
 
@@ -117,7 +128,8 @@ class Pruned(Ends):
             raise RuntimeError("a pruned model has no gradients; run it under torch.no_grad()")
         if input.dtype == torch.float64 and not self._needs_float64():
             raise TypeError("sparse_vd has no float64 kernels; use float32")
-        native, (x, leading) = self.native(input.shape[-3:]), self._examples(input)
+        native = self.native(input.shape[-3:])
+        x, leading = self._examples(input)
         x = as_rows(self._before(x if x.dtype == torch.float64 else x.float()))
         y = x.new_empty((len(x), *self._output))
         with place_of(x) as place:
@@ -153,7 +165,7 @@ class Pruned(Ends):
 
     def __getstate__(self) -> dict[str, Any]:
         native = self._native and self._native.to_bytes()
-        return {**self.__dict__, "_native": native, "_packed": {}, "_plain": None}
+        return {**self.__dict__, "_native": native, "_packed": {}, "_shortcut": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -167,12 +179,8 @@ def _fused(module: nn.Module, input_shape: Sequence[int] | None) -> Pruned | Non
         return None
     ends = module if isinstance(module, Network) else Ends()
     try:
-        chain = Chain(module, keeps_hooks=True)
+        chain = Chain(module, for_inference=True)
     except Unsupported:
-        return None
-    # A mean has no use for dropout.
-    chain.entries = [{"type": "flatten"} if "rate" in own else own for own in chain.entries]
-    if not chain.fits_a_file():
         return None
     pruned = Pruned(chain, ends.ends())
     hand_over_hooks(module, pruned)
@@ -192,10 +200,10 @@ def prune(
     """
     if not layers_of(model):
         raise ValueError("the model has no sparse_vd layer to prune")
-    own = copy.deepcopy(model).requires_grad_(False).eval()
+    copied = copy.deepcopy(model).requires_grad_(False).eval()
     if threshold is not None:
-        for layer in layers_of(own):
+        for layer in layers_of(copied):
             layer.threshold = threshold
     return replace_modules(
-        own, lambda module: _fused(module, input_shape if module is own else None)
+        copied, lambda module: _fused(module, input_shape if module is copied else None)
     )

@@ -17,9 +17,15 @@ pub(super) struct Scales {
     pub noise: f64,
 }
 
+/// The weights that share a prior.
+struct LayerWeights {
+    places: std::ops::Range<usize>,
+    fan_in: usize,
+}
+
 pub(super) struct Hyperpriors {
-    /// Where each layer's weights lie, and its fan-in. It is empty if the prior is fixed.
-    layers: Vec<(std::ops::Range<usize>, usize)>,
+    /// Empty if the prior is fixed.
+    layers: Vec<LayerWeights>,
     likelihood: Likelihood,
 }
 
@@ -33,7 +39,8 @@ impl Hyperpriors {
         let mut layers = Vec::new();
         let mut start = 0;
         for (spec, parameters) in point.layers.iter().filter(|_| samples_priors) {
-            layers.push((start..start + parameters.theta.len(), spec.weights()[1]));
+            let places = start..start + parameters.theta.len();
+            layers.push(LayerWeights { places, fan_in: spec.depth() });
             start += spec.flat_len();
         }
         Self { layers, likelihood: point.likelihood.clone() }
@@ -67,7 +74,7 @@ impl Hyperpriors {
         rows: usize,
         random: &mut impl Rng,
     ) {
-        for (places, fan_in) in &self.layers {
+        for LayerWeights { places, fan_in } in &self.layers {
             let squares: f64 = weights[places.clone()].iter().map(|weight| weight * weight).sum();
             let shape = 1.0 + places.len() as f64 / 2.0;
             let deviation = variance(shape, RATE / *fan_in as f64 + squares / 2.0, random).sqrt();

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::SPREAD_LIMIT;
 use crate::error::require;
-use crate::{Loss, Result};
+use crate::nn::SPREAD_LIMIT;
+use crate::{Device, Loss, Result, Tensor};
 
 /// The distribution of a target, given a model's outputs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,7 +43,13 @@ impl Likelihood {
     /// The variances of a Gaussian's noise, in the outputs' units. The others have none.
     pub(crate) fn variances(&self) -> Vec<f64> {
         let Self::Gaussian { log_variance, .. } = self else { return Vec::new() };
-        log_variance.iter().map(|&own| f64::from(own).exp()).collect()
+        log_variance.iter().map(|&value| f64::from(value).exp()).collect()
+    }
+
+    /// A Gaussian's log variances, as a row on a device.
+    pub(crate) fn log_variance_on(&self, device: &Device) -> Result<Option<Tensor>> {
+        let Self::Gaussian { log_variance, .. } = self else { return Ok(None) };
+        device.tensor(log_variance, [1, log_variance.len()]).map(Some)
     }
 
     pub(crate) fn check(&self, outputs: usize) -> Result<()> {

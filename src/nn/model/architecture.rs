@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Connection, Method, Spec};
+use crate::nn::{Connection, Method, Spec};
 use crate::ops::{Convolution, Window};
 use crate::{Activation, Error, Result};
 
@@ -87,13 +87,13 @@ impl Architecture {
 impl Method {
     /// The method as a network applies it to its layer at `index`. Binary and Gaussian dropout get a
     /// rate of at most 0.2 on the first layer and on convolutions.
-    pub fn for_layer(mut self, index: usize, spec: &Spec) -> Self {
-        if let Self::BinaryDropout { rate } | Self::GaussianDropout { rate } = &mut self
-            && (index == 0 || spec.convolution().is_some())
-        {
-            *rate = rate.min(INPUT_RATE);
+    pub fn for_layer(self, index: usize, spec: &Spec) -> Self {
+        match self.meaning().dropout_rate() {
+            Some(rate) if index == 0 || spec.convolution().is_some() => {
+                self.with_rate(rate.min(INPUT_RATE))
+            }
+            _ => self,
         }
-        self
     }
 }
 
@@ -114,7 +114,7 @@ impl FromStr for Architecture {
         };
         let cnn = |channels, widths| {
             Some(Self {
-                channels: sizes(channels).filter(|all| !all.is_empty())?,
+                channels: sizes(channels).filter(|channels| !channels.is_empty())?,
                 ..Self::mlp(&sizes(widths)?)
             })
         };
@@ -127,7 +127,7 @@ impl FromStr for Architecture {
             ["cnn", channels, widths] => cnn(channels, widths),
             _ => None,
         };
-        parsed.filter(|own| own.channels.len() + own.widths.len() < MAX_LAYERS).ok_or_else(|| {
+        parsed.filter(|parsed| parsed.channels.len() + parsed.widths.len() < MAX_LAYERS).ok_or_else(|| {
             Error::Invalid(format!("expected lenet-300-100, lenet-5, mlp:W1,W2,... or cnn:C1,C2,...:W1,W2,..., with positive sizes and at most {MAX_LAYERS} layers"))
         })
     }
@@ -135,12 +135,13 @@ impl FromStr for Architecture {
 
 impl fmt::Display for Architecture {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [channels, widths] = [&self.channels, &self.widths]
-            .map(|sizes| sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(","));
-        match () {
-            () if *self == Self::lenet_5() => f.write_str("lenet-5"),
-            () if channels.is_empty() => write!(f, "mlp:{widths}"),
-            () => write!(f, "cnn:{channels}:{widths}"),
+        let listed = |sizes: &[usize]| Vec::from_iter(sizes.iter().map(usize::to_string)).join(",");
+        if *self == Self::lenet_5() {
+            f.write_str("lenet-5")
+        } else if self.channels.is_empty() {
+            write!(f, "mlp:{}", listed(&self.widths))
+        } else {
+            write!(f, "cnn:{}:{}", listed(&self.channels), listed(&self.widths))
         }
     }
 }

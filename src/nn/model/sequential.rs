@@ -1,11 +1,10 @@
 //! A chain of layers.
 
-use super::snapshot::check_chain;
 use super::{
-    Architecture, Layer, LayerSummary, Likelihood, Method, Preprocessing, Provenance, Pruning,
-    Snapshot, Spec,
+    Architecture, Layer, LayerSummary, Likelihood, Preprocessing, Provenance, Snapshot, check_chain,
 };
 use crate::error::require;
+use crate::nn::{Method, Pruning, Spec};
 use crate::{Activation, Device, Result, Tensor};
 
 /// The KL divergence and sparsity of a whole model.
@@ -67,18 +66,15 @@ impl Sequential {
 
     /// A Sparse VD perceptron with ReLUs. `widths` runs from the input to the output.
     pub fn mlp(device: &Device, widths: &[usize], seed: u64) -> Result<Self> {
-        require!(widths.len() >= 2, "a perceptron needs an input width and an output width");
-        let (hidden, outputs) = (&widths[1..widths.len() - 1], widths[widths.len() - 1]);
-        Self::initial(
-            device,
-            &Architecture::mlp(hidden).specs(
-                [widths[0], 1, 1],
-                outputs,
-                Method::SparseVd,
-                Activation::Relu,
-            )?,
-            seed,
-        )
+        let &[inputs, ref hidden @ .., outputs] = widths else {
+            return Err(crate::Error::Invalid(
+                "a perceptron needs an input width and an output width".into(),
+            ));
+        };
+        let architecture = Architecture::mlp(hidden);
+        let specs =
+            architecture.specs([inputs, 1, 1], outputs, Method::SparseVd, Activation::Relu)?;
+        Self::initial(device, &specs, seed)
     }
 
     /// Puts a model on a device.
@@ -86,9 +82,12 @@ impl Sequential {
         let layers =
             snapshot.layers.iter().map(|(spec, parameters)| Layer::new(device, *spec, parameters));
         let mut model = Self::new(layers.collect::<Result<_>>()?)?;
-        snapshot.preprocessing.iter().try_for_each(|own| model.set_preprocessing(own.clone()))?;
+        if let Some(preprocessing) = &snapshot.preprocessing {
+            model.set_preprocessing(preprocessing.clone())?;
+        }
         model.provenance.clone_from(&snapshot.provenance);
-        model.set_likelihood(snapshot.likelihood.clone()).map(|()| model)
+        model.set_likelihood(snapshot.likelihood.clone())?;
+        Ok(model)
     }
 
     /// Copies the model to the host.
@@ -142,8 +141,8 @@ impl Sequential {
     /// What the outputs mean. It waits for the device if the noise is learned.
     pub fn likelihood(&self) -> Result<Likelihood> {
         match &self.log_variance {
-            Some(own) if self.learns_noise() => {
-                Ok(Likelihood::Gaussian { log_variance: own.to_vec()?, learned: true })
+            Some(log_variance) if self.learns_noise() => {
+                Ok(Likelihood::Gaussian { log_variance: log_variance.to_vec()?, learned: true })
             }
             _ => Ok(self.likelihood.clone()),
         }
@@ -152,12 +151,7 @@ impl Sequential {
     /// Sets the likelihood, which is saved with the model.
     pub fn set_likelihood(&mut self, likelihood: Likelihood) -> Result<()> {
         likelihood.check(self.outputs())?;
-        self.log_variance = match &likelihood {
-            Likelihood::Gaussian { log_variance, .. } => {
-                Some(self.device().tensor(log_variance, [1, self.outputs()])?)
-            }
-            _ => None,
-        };
+        self.log_variance = likelihood.log_variance_on(self.device())?;
         self.likelihood = likelihood;
         Ok(())
     }

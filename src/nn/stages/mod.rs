@@ -1,0 +1,113 @@
+//! A layer as the stages that a pass runs, in their order:
+//!
+//! ```text
+//! x → mask → product (with the bias) → activation → pool → y
+//!                                      └────── tail ─────┘
+//! ```
+//!
+//! Only the product is always there. Each stage has a file with its buffers, its `forward` and its
+//! `backward`. A stage's *saved* buffers carry values from the forward pass to the backward pass,
+//! and its *scratch* buffers live within a backward pass.
+//!
+//! Buffers are generic over `V`. One function, `cut_saved` or `cut_scratch`, then serves to measure
+//! a workspace (`()`), to write it (`ViewMut`) and to read it (`View`).
+
+pub(super) mod bias;
+pub(super) mod mask;
+pub(super) mod operands;
+mod pool;
+pub(super) mod product;
+mod shares;
+pub(super) mod tail;
+mod weight_noise;
+
+use bias::{BiasSaved, NoisyBias};
+use mask::{InputMask, MaskScratch};
+use product::{Product, ProductSaved, ProductScratch};
+use tail::{Tail, TailBuffers};
+
+use super::{Estimator, Spec};
+use crate::Precision;
+use crate::tensor::{Take, WorkspaceSize};
+
+/// The stages of one layer, for one precision and one way to sample.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stages {
+    pub mask: Option<InputMask>,
+    pub bias: Option<NoisyBias>,
+    pub product: Product,
+    pub tail: Tail,
+}
+
+/// What a forward pass leaves for its backward pass.
+pub(super) struct Saved<V> {
+    /// The input times the mask.
+    pub masked_input: Option<V>,
+    pub bias: Option<BiasSaved<V>>,
+    pub product: ProductSaved<V>,
+    pub tail: TailBuffers<V>,
+}
+
+/// What a backward pass needs only while it runs.
+pub(super) struct Scratch<V> {
+    pub mask: Option<MaskScratch<V>>,
+    pub product: ProductScratch<V>,
+    pub tail: TailBuffers<V>,
+}
+
+impl Stages {
+    /// `estimator` is `None` for a pass of the mean, which has no noise anywhere.
+    pub(super) fn new(spec: &Spec, precision: Precision, estimator: Option<Estimator>) -> Self {
+        Self {
+            mask: estimator.and_then(|_| InputMask::of(spec, precision)),
+            bias: estimator.and_then(|_| NoisyBias::of(spec)),
+            product: Product::of(spec, precision, estimator),
+            tail: Tail::of(spec, precision),
+        }
+    }
+
+    /// The same for a caller that keeps the operands between passes, so that none are made.
+    #[cfg(feature = "models")]
+    pub(super) fn with_kept_operands(mut self) -> Self {
+        self.product.makes_operands = false;
+        self
+    }
+
+    pub(super) fn cut_saved<V>(&self, batch: usize, take: Take<'_, V>) -> Saved<V> {
+        Saved {
+            masked_input: self.mask.map(|mask| mask.cut_saved(batch, take)),
+            bias: self.bias.map(|bias| bias.cut_saved(take)),
+            product: self.product.cut_saved(batch, take),
+            tail: self.tail.cut(batch, take),
+        }
+    }
+
+    pub(super) fn cut_scratch<V>(&self, batch: usize, take: Take<'_, V>) -> Scratch<V> {
+        Scratch {
+            mask: self.mask.map(|mask| mask.cut_scratch(batch, take)),
+            product: self.product.cut_scratch(take),
+            tail: self.tail.cut(batch, take),
+        }
+    }
+
+    pub(super) fn saved_size(&self) -> WorkspaceSize {
+        WorkspaceSize::of(|batch, take| _ = self.cut_saved(batch, take))
+    }
+
+    pub(super) fn scratch_size(&self) -> WorkspaceSize {
+        WorkspaceSize::of(|batch, take| _ = self.cut_scratch(batch, take))
+    }
+}
+
+impl Spec {
+    /// The sizes of a [`Pass`](super::Pass)'s workspaces: `saved`, then `scratch`. The estimator is
+    /// `None` for a pass of the mean.
+    pub fn workspace_sizes(
+        &self,
+        precision: Precision,
+        estimator: Option<Estimator>,
+    ) -> [WorkspaceSize; 2] {
+        let stages = Stages::new(self, precision, estimator);
+        [stages.saved_size(), stages.scratch_size()]
+    }
+}

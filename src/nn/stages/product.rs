@@ -1,0 +1,311 @@
+//! The product stage: the input times the weights, plus the bias and the weights' noise.
+//!
+//! Its ops also apply a fusable activation on the way forward, and the previous layer's
+//! activation's derivative on the way back.
+
+use std::ops::Range;
+
+use super::operands::{OperandViews, Prepared};
+use super::shares::Shares;
+use super::weight_noise::{Flips, WeightNoise, WeightSample};
+use crate::error::require;
+use crate::nn::{Estimator, Parameters, Pass, Spec};
+use crate::ops::{
+    BackwardInput, BackwardWeight, Forward, PerExample, PrepareBackward, Sample, Sampled,
+};
+use crate::tensor::Take;
+use crate::{Activation, DType, Precision, Purpose, Result, View, ViewMut};
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::nn) struct Product {
+    /// `None` if the weights have no noise in this pass.
+    estimator: Option<Estimator>,
+    operands: Prepared<DType>,
+    /// False if the caller keeps the operands between passes.
+    pub makes_operands: bool,
+    /// Whether one value of the spread serves many weights.
+    shares_spread: bool,
+    is_convolution: bool,
+    precision: Precision,
+    weights: [usize; 2],
+    in_channels: usize,
+    out_channels: usize,
+    outputs: usize,
+}
+
+pub(in crate::nn) struct ProductSaved<V> {
+    operands: Prepared<V>,
+    pub noise: WeightNoise<V>,
+}
+
+pub(in crate::nn) struct ProductScratch<V> {
+    shares: Option<Shares<V>>,
+    /// Room to draw each example's weights again.
+    example: Option<WeightSample<V>>,
+}
+
+/// Where the gradient of a stage's input goes.
+pub(in crate::nn) struct InputGradient<'a> {
+    pub dx: ViewMut<'a>,
+    /// `dx` is multiplied by this activation's derivative; see [`Backward`](crate::nn::Backward).
+    pub input_activation: Activation,
+}
+
+impl<'a> InputGradient<'a> {
+    pub(in crate::nn) fn plain(dx: ViewMut<'a>) -> Self {
+        Self { dx, input_activation: Activation::Identity }
+    }
+}
+
+/// What a product's backward pass reads and writes, beside its buffers.
+pub(in crate::nn) struct ProductBackward<'a> {
+    /// The product's input.
+    pub x: View<'a>,
+    /// The gradient of its output, before any activation.
+    pub g: View<'a>,
+    pub input: Option<InputGradient<'a>>,
+    pub gradients: Option<Parameters<ViewMut<'a>>>,
+}
+
+/// The same as the two backward ops take it. The weights' gradients are still those of the operands.
+struct BackwardOps<'a> {
+    x: View<'a>,
+    g: View<'a>,
+    s: View<'a>,
+    input: Option<InputGradient<'a>>,
+    dw: Option<ViewMut<'a>>,
+    ds: Option<ViewMut<'a>>,
+    db: Option<ViewMut<'a>>,
+}
+
+impl Product {
+    pub(super) fn of(spec: &Spec, precision: Precision, estimator: Option<Estimator>) -> Self {
+        let operands = Prepared::needed(spec, precision, estimator.is_some());
+        let estimator = estimator.filter(|_| spec.method.meaning().weight_variance().is_some());
+        Self {
+            estimator,
+            operands,
+            makes_operands: true,
+            shares_spread: estimator.is_some() && spec.shapes().spread != Some(spec.weights()),
+            is_convolution: spec.convolution().is_some(),
+            precision,
+            weights: spec.weights(),
+            in_channels: spec.in_channels(),
+            out_channels: spec.out_channels(),
+            outputs: spec.product_outputs(),
+        }
+    }
+
+    /// Whether the output depends on the spread, through the variances or through pruning.
+    pub(in crate::nn) fn reads_spread(&self) -> bool {
+        self.operands.s.is_some()
+    }
+
+    fn goes_example_by_example(&self) -> bool {
+        self.estimator == Some(Estimator::PerExample) && self.is_convolution
+    }
+
+    fn cut_sample<V>(&self, dtype: DType, take: Take<'_, V>) -> WeightSample<V> {
+        WeightSample {
+            values: take(dtype, self.weights),
+            weight_r: take(self.precision.of_noise().dtype(), self.weights),
+        }
+    }
+
+    pub(super) fn cut_saved<V>(&self, batch: usize, take: Take<'_, V>) -> ProductSaved<V> {
+        let dtype = self.precision.dtype();
+        let noise_dtype = self.precision.of_noise().dtype();
+        let made_here = if self.makes_operands { self.operands } else { Prepared::NONE };
+        let operands = made_here.map(|dtype| take(dtype, self.weights));
+        let noise = match self.estimator {
+            None => WeightNoise::None,
+            Some(Estimator::Lrt) => {
+                WeightNoise::Lrt { r: take(noise_dtype, [batch, self.outputs]) }
+            }
+            Some(Estimator::Shared) => WeightNoise::Shared(self.cut_sample(dtype, take)),
+            Some(Estimator::Flipout) => WeightNoise::Flipout(Flips {
+                delta: self.cut_sample(noise_dtype, take),
+                input_signs: take(noise_dtype, [batch, self.in_channels]),
+                output_signs: take(noise_dtype, [batch, self.out_channels]),
+            }),
+            Some(Estimator::PerExample) if self.goes_example_by_example() => {
+                WeightNoise::ExampleByExample(self.cut_sample(dtype, take))
+            }
+            Some(Estimator::PerExample) => WeightNoise::PerExample,
+        };
+        ProductSaved { operands, noise }
+    }
+
+    pub(super) fn cut_scratch<V>(&self, take: Take<'_, V>) -> ProductScratch<V> {
+        let dtype = self.precision.dtype();
+        ProductScratch {
+            shares: self.shares_spread.then(|| Shares::cut(self.weights, take)),
+            example: self.goes_example_by_example().then(|| self.cut_sample(dtype, take)),
+        }
+    }
+
+    pub(in crate::nn) fn forward(
+        &self,
+        pass: &Pass<'_>,
+        mut saved: ProductSaved<ViewMut<'_>>,
+        x: View<'_>,
+        bias: Option<View<'_>>,
+        mut y: ViewMut<'_>,
+    ) -> Result<()> {
+        let room = saved.operands.as_mut().map(ViewMut::reborrow);
+        room.fill(pass.device, pass.spec, pass.parameters, pass.pruning())?;
+        let operands = pass.operands(saved.operands.map(ViewMut::into_view));
+        let OperandViews { w, s } = operands;
+
+        let convolution = pass.spec.convolution();
+        let activation = pass.stages.tail.fused_activation;
+        let multiply = |x: View<'_>, w: View<'_>, sample: Option<Sample<'_>>, y: ViewMut<'_>| {
+            pass.device.forward(Forward { convolution, x, w, bias, sample, activation, y })
+        };
+        match saved.noise {
+            WeightNoise::None => multiply(x, w, None, y),
+            WeightNoise::Lrt { r } => {
+                let noise = pass.noise(Purpose::Activation);
+                multiply(x, w, Some(Sample::Lrt { s, noise, r: Some(r) }), y)
+            }
+            WeightNoise::Shared(mut sample) => {
+                sample.draw(pass, Some(w), s, pass.noise(Purpose::Weight))?;
+                multiply(x, sample.values.view(), None, y)
+            }
+            WeightNoise::Flipout(mut flips) => {
+                multiply(x, w, Some(Sample::Flipout(flips.draw(pass, s)?)), y)
+            }
+            WeightNoise::PerExample => {
+                let noise = pass.noise(Purpose::Weight);
+                multiply(x, w, Some(Sample::PerExample(PerExample { s, noise })), y)
+            }
+            WeightNoise::ExampleByExample(mut sample) => {
+                require!(y.height() == x.height(), "`y` needs a row for each example");
+                for example in 0..x.height() {
+                    sample.draw_for_example(pass, operands, example)?;
+                    let row = example..example + 1;
+                    let output = y.reborrow().rows(row.clone());
+                    multiply(x.rows(row), sample.values.view(), None, output)?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Writes whichever are wanted of the input's gradient, and of those of `theta`, the bias and a
+    /// spread that the product [reads](Self::reads_spread).
+    pub(in crate::nn) fn backward(
+        &self,
+        pass: &Pass<'_>,
+        saved: &ProductSaved<View<'_>>,
+        mut scratch: ProductScratch<ViewMut<'_>>,
+        wanted: ProductBackward<'_>,
+    ) -> Result<()> {
+        let ProductBackward { x, g, input, gradients } = wanted;
+        let batch = x.height();
+        require!(
+            g.height() == batch && input.as_ref().is_none_or(|input| input.dx.height() == batch),
+            "`g` and `dx` need a row for each of the {batch} examples"
+        );
+        let operands = pass.operands(saved.operands);
+        let mut ops = BackwardOps { x, g, s: operands.s, input, dw: None, ds: None, db: None };
+        let Some(mut gradients) = gradients else {
+            return ops.run(pass, operands, &saved.noise, scratch.example);
+        };
+
+        // The ops give the gradients of `w` and `s`. Those land where the parameters' gradients
+        // belong, but a shared spread is too small to hold one for each weight.
+        let mut per_weight = match &mut scratch.shares {
+            Some(shares) => Some(shares.each.reborrow()),
+            None if self.reads_spread() => gradients.spread.as_mut().map(ViewMut::reborrow),
+            None => None,
+        };
+        let mut ops = BackwardOps {
+            dw: Some(gradients.theta.reborrow()),
+            ds: per_weight.as_mut().map(ViewMut::reborrow),
+            db: gradients.bias,
+            ..ops
+        };
+        ops.run(pass, operands, &saved.noise, scratch.example)?;
+
+        // The chain rule through `prepare` turns them, in place, into those of `theta` and the spread.
+        if let (Some(posterior), Some(d_spread)) =
+            (pass.spec.posterior(pass.parameters), per_weight)
+        {
+            pass.device.prepare_backward(PrepareBackward {
+                posterior,
+                mask: pass.pruning(),
+                d_theta: gradients.theta,
+                d_spread,
+            })?;
+        }
+        match (scratch.shares, gradients.spread) {
+            (Some(shares), Some(d_spread)) => shares.sum_into(pass.device, d_spread),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl BackwardOps<'_> {
+    /// Runs them against the weights that each example met on the way forward.
+    fn run(
+        &mut self,
+        pass: &Pass<'_>,
+        operands: OperandViews<'_>,
+        noise: &WeightNoise<View<'_>>,
+        room_for_example: Option<WeightSample<ViewMut<'_>>>,
+    ) -> Result<()> {
+        let batch = self.x.height();
+        let Some(mut sample) = room_for_example else {
+            let w =
+                if let WeightNoise::Shared(sample) = noise { sample.values } else { operands.w };
+            return self.run_on(pass, 0..batch, w, noise.sampled(pass));
+        };
+        // An empty batch still needs one turn, to zero the gradients.
+        for example in 0..batch.max(1) {
+            sample.draw_for_example(pass, operands, example)?;
+            let sampled = Sampled::Shared { weight_r: sample.weight_r.view() };
+            self.run_on(pass, example..example + 1, sample.values.view(), sampled)?;
+        }
+        Ok(())
+    }
+
+    /// Rows after the first add to the weights' gradients.
+    fn run_on(
+        &mut self,
+        pass: &Pass<'_>,
+        rows: Range<usize>,
+        w: View<'_>,
+        sampled: Sampled<'_>,
+    ) -> Result<()> {
+        let convolution = pass.spec.convolution();
+        let x = self.x.rows(rows.clone());
+        let g = self.g.rows(rows.clone());
+        if let Some(input) = &mut self.input {
+            pass.device.backward_input(BackwardInput {
+                convolution,
+                g,
+                w,
+                s: self.s,
+                x,
+                sampled,
+                input_activation: input.input_activation,
+                dx: input.dx.reborrow().rows(rows.clone()),
+            })?;
+        }
+        if let Some(dw) = &mut self.dw {
+            pass.device.backward_weight(BackwardWeight {
+                convolution,
+                g,
+                x,
+                s: self.s,
+                sampled,
+                dw: dw.reborrow(),
+                ds: self.ds.as_mut().map(ViewMut::reborrow),
+                db: self.db.as_mut().map(ViewMut::reborrow),
+                accumulate: rows.start > 0,
+            })?;
+        }
+        Ok(())
+    }
+}
