@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 enum DType : uint32_t { kF32 = 0, kBf16 = 1, kU8 = 2, kF16 = 5 };
-enum Activation : uint32_t { kIdentity = 0, kRelu = 1, kTanh = 2 };
+enum Activation : uint32_t { kIdentity = 0, kRelu = 1, kTanh = 2, kGelu = 3 };
 enum Distribution : uint32_t { kNormal = 0, kSign = 1 };
 
 // A row-major matrix. An absent one has no rows.
@@ -224,6 +224,12 @@ struct PoolParams {
   Matrix x, g, out;
   Axis y_axis, x_axis;
   uint32_t kernel_size[2], output[2];
+};
+
+struct ActivateParams {
+  Matrix x, g, out;
+  Activation activation;
+  uint32_t padding;
 };
 
 struct SumParams {

@@ -1,4 +1,4 @@
-// The passes over a layer's units: dropout, max pooling, sums and conversion.
+// The passes over a layer's units: dropout, activations, pooling, sums and conversion.
 //
 // Blocks have 256 threads. Every output is written by one thread, so nothing needs an atomic.
 
@@ -41,36 +41,78 @@ KERNEL dropout(const DropoutParams p) {
   });
 }
 
+// Serves both directions: with a gradient, it is the backward pass.
+KERNEL activate_alone(const ActivateParams p) {
+  for_each_spaced_octet(p.out, [&](const Spaced& place) {
+    const Octet x = place.read_any(p.x);
+    Octet out = x, gradient = place.read_any(p.g);
+    if (p.activation == kGelu) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float value = x.values[i], cdf = normcdff(value);
+        out.values[i] = value * cdf;
+        gradient.values[i] *= fmaf(value, 0.39894228f * expf(-0.5f * value * value), cdf);
+      }
+    } else {
+      activate(p.activation, out);
+      activate_backward(p.activation, out, gradient);
+    }
+    place.write_any(p.out, present(p.g) ? gradient : out);
+  });
+}
+
 struct Winner {
   float value;
   uint32_t col;
 };
 
-// The largest value of one window. `plane` is the channel's first column.
-DEVICE Winner find_winner(const PoolParams& p, uint32_t row, uint32_t plane, uint32_t y,
-                          uint32_t x) {
-  Winner best{__uint_as_float(0xff800000u), ~0u};
+// Visits the columns that one window covers. `plane` is the channel's first column.
+template <class Visit>
+DEVICE void for_each_covered(const PoolParams& p, uint32_t plane, uint32_t y, uint32_t x,
+                             Visit visit) {
   for (uint32_t i = 0, down, across; i < p.kernel_size[0]; ++i) {
     if (!find_pixel(p.y_axis, y, i, down)) continue;
 #pragma unroll 1
     for (uint32_t j = 0; j < p.kernel_size[1]; ++j) {
-      if (!find_pixel(p.x_axis, x, j, across)) continue;
-      const uint32_t col = plane + down * p.x_axis.size + across;
-      const float value = load(p.x, row, col);
-      if (best.col == ~0u || value > best.value || value != value) best = {value, col};
+      if (find_pixel(p.x_axis, x, j, across)) visit(plane + down * p.x_axis.size + across);
     }
   }
+}
+
+// The largest value of one window.
+DEVICE Winner find_winner(const PoolParams& p, uint32_t row, uint32_t plane, uint32_t y,
+                          uint32_t x) {
+  Winner best{__uint_as_float(0xff800000u), ~0u};
+  for_each_covered(p, plane, y, x, [&](uint32_t col) {
+    const float value = load(p.x, row, col);
+    if (best.col == ~0u || value > best.value || value != value) best = {value, col};
+  });
   return best;
 }
 
-KERNEL max_pool(const PoolParams p) {
+// Stores `pool(row, plane, y, x)` for each window.
+template <class Pool>
+DEVICE void pool_each_window(const PoolParams& p, Pool pool) {
   const uint32_t positions = p.output[0] * p.output[1], pixels = p.y_axis.size * p.x_axis.size;
   for_each_element(p.out.rows, p.out.cols, [&](uint32_t row, uint32_t col) {
     const uint32_t position = col % positions;
     store(p.out, row, col,
-          find_winner(p, row, col / positions * pixels, position / p.output[1],
-                      position % p.output[1])
-              .value);
+          pool(row, col / positions * pixels, position / p.output[1], position % p.output[1]));
+  });
+}
+
+KERNEL max_pool(const PoolParams p) {
+  pool_each_window(p, [&](uint32_t row, uint32_t plane, uint32_t y, uint32_t x) {
+    return find_winner(p, row, plane, y, x).value;
+  });
+}
+
+KERNEL average_pool(const PoolParams p) {
+  const float share = 1.0f / (p.kernel_size[0] * p.kernel_size[1]);
+  pool_each_window(p, [&](uint32_t row, uint32_t plane, uint32_t y, uint32_t x) {
+    float sum = 0.0f;
+    for_each_covered(p, plane, y, x, [&](uint32_t col) { sum += load(p.x, row, col); });
+    return sum * share;
   });
 }
 
@@ -81,8 +123,10 @@ DEVICE uint2 spanning(const Axis& axis, uint32_t taps, uint32_t positions, uint3
                     min(padded / axis.stride + 1, positions));
 }
 
-// Each pixel collects the gradients of the windows that it wins.
-KERNEL max_pool_backward(const PoolParams p) {
+// Each pixel collects `factor` times the gradients of the windows that span it, as far as
+// `reaches(row, plane, y, x, col)`.
+template <class Reaches>
+DEVICE void collect_gradients(const PoolParams& p, float factor, Reaches reaches) {
   const uint32_t pixels = p.y_axis.size * p.x_axis.size;
   for_each_element(p.out.rows, p.out.cols, [&](uint32_t row, uint32_t col) {
     const uint32_t channel = col / pixels, pixel = col % pixels;
@@ -92,12 +136,24 @@ KERNEL max_pool_backward(const PoolParams p) {
     for (uint32_t y = down.x; y < down.y; ++y) {
 #pragma unroll 1
       for (uint32_t x = across.x; x < across.y; ++x) {
-        if (find_winner(p, row, channel * pixels, y, x).col != col) continue;
+        if (!reaches(row, channel * pixels, y, x, col)) continue;
         sum += load(p.g, row, (channel * p.output[0] + y) * p.output[1] + x);
       }
     }
-    store(p.out, row, col, sum);
+    store(p.out, row, col, sum * factor);
   });
+}
+
+KERNEL max_pool_backward(const PoolParams p) {
+  collect_gradients(p, 1.0f,
+                    [&](uint32_t row, uint32_t plane, uint32_t y, uint32_t x, uint32_t col) {
+                      return find_winner(p, row, plane, y, x).col == col;
+                    });
+}
+
+// Without dilation, a window covers every pixel that it spans.
+KERNEL average_pool_backward(const PoolParams p) {
+  collect_gradients(p, 1.0f / (p.kernel_size[0] * p.kernel_size[1]), [](auto...) { return true; });
 }
 
 // A warp makes one sum.

@@ -2,7 +2,7 @@
 
 mod common;
 
-use sparse_vd::nn::{Connection, Correlation, Parameters, Sampling, Snapshot};
+use sparse_vd::nn::{Connection, Correlation, Parameters, PoolKind, Sampling, Snapshot};
 use sparse_vd::ops::{Convolution, Prior, Variance, Window};
 use sparse_vd::reference::formulas::{self, Weight};
 use sparse_vd::{
@@ -228,7 +228,11 @@ impl Plain<'_> {
             let window = (0..side * side).map(|tap| {
                 [at / (height * width), at / width % height + tap / side, at % width + tap % side]
             });
-            window.map(|place| self.output(b, x, place)).fold(f64::MIN, f64::max)
+            let values = window.map(|place| self.output(b, x, place));
+            match self.spec.pool_kind {
+                PoolKind::Average => values.sum::<f64>() / (side * side) as f64,
+                _ => values.fold(f64::MIN, f64::max),
+            }
         };
         (0..self.spec.outputs()).map(pooled).collect()
     }
@@ -329,6 +333,16 @@ fn every_method_and_estimator_follows_the_finite_differences() {
                 estimator,
             )
         });
+    }
+}
+
+#[test]
+fn every_activation_and_pooling_follows_the_finite_differences() {
+    for (tail, method) in common::TAILS.into_iter().zip(common::methods().into_iter().cycle()) {
+        for method in [Method::SparseVd, method] {
+            let model = common::with_tail(start(method, &Likelihood::Categorical), tail);
+            assert_follows_the_finite_differences(&model, Estimator::Lrt);
+        }
     }
 }
 

@@ -429,3 +429,19 @@ fn an_impossible_geometry_is_refused_by_its_numbers() {
         "at most half",
     );
 }
+
+#[test]
+fn a_product_refuses_an_activation_that_it_cannot_fuse() {
+    let one = sparse_vd::View::from_slice(&[1.0f32], [1, 1]).unwrap();
+    let mut y = [0.0f32];
+    let result = common::cpu(1).forward(Forward {
+        convolution: None,
+        x: one,
+        w: one,
+        bias: None,
+        sample: None,
+        activation: Activation::Gelu,
+        y: sparse_vd::ViewMut::from_slice(&mut y, [1, 1]).unwrap(),
+    });
+    common::assert_error(result, "cannot fuse Gelu");
+}

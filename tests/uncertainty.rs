@@ -208,11 +208,14 @@ fn the_probit_has_its_known_value_and_sampling_is_near_it() {
 #[test]
 fn the_curvature_of_a_convolutional_network_follows_the_finite_differences() {
     let data = digits().1.select(&[0, 1, 2]).unwrap();
-    for likelihood in [
+    let fused = (sparse_vd::Activation::Tanh, sparse_vd::nn::PoolKind::Max);
+    let likelihoods = [
         Likelihood::Categorical,
         Likelihood::Bernoulli,
         Likelihood::Gaussian { log_variance: vec![0.5, -1.0, 0.0], learned: false },
-    ] {
+    ];
+    let staged = common::TAILS.map(|tail| (Likelihood::Categorical, tail));
+    for (likelihood, tail) in likelihoods.map(|each| (each, fused)).into_iter().chain(staged) {
         let specs = "cnn:2,3:4"
             .parse::<sparse_vd::Architecture>()
             .unwrap()
@@ -221,7 +224,7 @@ fn the_curvature_of_a_convolutional_network_follows_the_finite_differences() {
         let model = Snapshot {
             preprocessing: Some(data.preprocessing()),
             likelihood: likelihood.clone(),
-            ..Snapshot::initial(&specs, 1).unwrap()
+            ..common::with_tail(Snapshot::initial(&specs, 1).unwrap(), tail)
         };
         let outputs = |index: u32, step: f32| {
             let mut moved = model.clone();
@@ -366,9 +369,15 @@ fn samples_of_every_method_have_the_moments_of_passes_with_drawn_weights() {
     let pixels: Vec<_> = pixels.iter().map(|&own| f32::from(own) / 16.0).collect();
     let data = table(&pixels, 64, Targets::Labels(vec![0, 1])).with_image([1, 8, 8]).unwrap();
     let (x, raw) = (device.tensor(&pixels, [2, 64]).unwrap(), table(&pixels, 64, Targets::Unknown));
-    for (turn, method) in common::methods().into_iter().enumerate() {
+    let staged = [Method::SparseVd, Method::MeanField { prior_scale: 1.0 }];
+    let staged = staged.into_iter().flat_map(|method| [(method, Some(common::TAILS[0])); 2]);
+    let fused = common::methods().into_iter().map(|method| (method, None));
+    for (turn, (method, tail)) in fused.chain(staged).enumerate() {
         let mut model =
             network(&device, ["mlp:9,7", "cnn:2:6"][turn % 2], method, &data).snapshot().unwrap();
+        if let Some(tail) = tail {
+            model = common::with_tail(model, tail);
+        }
         model.likelihood = unit_noise(2);
         for (_, own) in &mut model.layers {
             own.spread

@@ -186,6 +186,8 @@ pub fn cases() -> Vec<Case> {
     for (pooling, placement) in
         geometries::poolings().into_iter().zip(PLACEMENTS.into_iter().cycle())
     {
+        let average = Box::new(move |rig: &mut Rig| units::average_pool(rig, pooling));
+        add("average_pool", format!("{pooling:?}"), 1, placement, average);
         add(
             "max_pool",
             format!("{pooling:?}"),

@@ -1,15 +1,21 @@
-//! Dropout, pooling, sums and conversion against the reference.
+//! Dropout, activations, pooling, sums and conversion against the reference.
 
 use super::passes::{Pass, normals};
 use super::rig::{Rig, Slot, Tolerance};
 use super::{Failure, NOISE};
 use crate::ops::{
-    Convert, Dropout, DropoutBackward, Mask, MaxPool, MaxPoolBackward, Pooling, SampleOutputs, Sum,
+    Activate, ActivateBackward, AveragePool, AveragePoolBackward, Convert, Dropout,
+    DropoutBackward, Mask, MaxPool, MaxPoolBackward, Pooling, SampleOutputs, Sum, Window,
 };
 use crate::{Activation, DType, Result};
 
-pub(super) const ALL: [(&str, Pass); 4] =
-    [("dropout", dropout), ("sample_outputs", sample_outputs), ("sum", sum), ("convert", convert)];
+pub(super) const ALL: [(&str, Pass); 5] = [
+    ("activate", activate),
+    ("dropout", dropout),
+    ("sample_outputs", sample_outputs),
+    ("sum", sum),
+    ("convert", convert),
+];
 
 fn integers(rig: &mut Rig, shape: [usize; 2]) -> Result<Slot> {
     let values = rig.integers(shape, -3..4);
@@ -78,6 +84,48 @@ fn sample_outputs(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(),
         rig.collect("y", &y, Tolerance::Each { relative: 1e-5, floor: 10.0 })?;
     }
     Ok(())
+}
+
+fn activate(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(), Failure> {
+    let activations = [Activation::Gelu, Activation::Relu, Activation::Tanh];
+    for activation in activations.into_iter().take(if rows * cols > 20_000 { 1 } else { 3 }) {
+        let x = normals(rig, shape)?;
+        let g = integers(rig, shape)?;
+        let mut y = rig.blank(rig.dtype(), shape)?;
+        let mut dx = rig.blank(DType::F32, shape)?;
+        let x = x.view();
+        rig.device.activate(Activate { activation, x, y: y.view_mut() })?;
+        rig.device.activate_backward(ActivateBackward {
+            activation,
+            x,
+            g: g.view(),
+            dx: dx.view_mut(),
+        })?;
+        let tolerance = Tolerance::Each { relative: 1e-5, floor: 1.0 };
+        rig.collect("y", &y, tolerance)?;
+        rig.collect("dx", &dx, tolerance)?;
+    }
+    Ok(())
+}
+
+/// The geometry loses its dilation.
+pub(super) fn average_pool(rig: &mut Rig, pooling: Pooling) -> Result<(), Failure> {
+    let pooling = Pooling { window: Window { dilation: [1; 2], ..pooling.window }, ..pooling };
+    let [inputs, outputs] =
+        [pooling.input, pooling.output()].map(|image| [3, image.iter().product()]);
+    let x = integers(rig, inputs)?;
+    let g = integers(rig, outputs)?;
+    let mut y = rig.blank(rig.dtype(), outputs)?;
+    let mut dx = rig.blank(rig.dtype(), inputs)?;
+    rig.device.average_pool(AveragePool { pooling, x: x.view(), y: y.view_mut() })?;
+    rig.device.average_pool_backward(AveragePoolBackward {
+        pooling,
+        g: g.view(),
+        dx: dx.view_mut(),
+    })?;
+    let tolerance = Tolerance::Each { relative: 1e-6, floor: 3.0 };
+    rig.collect("y", &y, tolerance)?;
+    rig.collect("dx", &dx, tolerance)
 }
 
 /// Small integers make ties in most windows.

@@ -127,6 +127,45 @@ fn tanh<S: Simd>(x: Lanes<S>) -> Lanes<S> {
     x.abs().simd_lt(0.5).select(small, large)
 }
 
+/// From this size on, GELU is ReLU within 3e-32. Beyond it the terms would turn subnormal.
+const GELU_LIMIT: f32 = 12.0;
+
+/// For a size from 0 to [`GELU_LIMIT`]: exp(−size²/2), and the standard normal's tail beyond it.
+#[inline(always)]
+fn normal_tail<S: Simd>(size: Lanes<S>) -> [Lanes<S>; 2] {
+    static FIT: Fit<8> = Fit::new([
+        0.119_616_255,
+        0.120_949_37,
+        0.098_717_38,
+        0.132_446_14,
+        -0.060_930_956,
+        0.214_144_6,
+        -0.161_685_96,
+        0.036_743_138,
+    ]);
+    let t = Lanes::splat(size.simd, 1.0) / size.mul_add(0.3, 1.0);
+    let bell = exp(size * size * -0.5);
+    [bell, FIT.at(t) * t * bell]
+}
+
+/// x·Φ(x), within 1e-6 relative error from −3 on, and 1e-8 absolute error below.
+#[inline(always)]
+pub(super) fn gelu<S: Simd>(x: Lanes<S>) -> Lanes<S> {
+    let size = Lanes::splat(x.simd, GELU_LIMIT).min(x.abs());
+    let [_, tail] = normal_tail(size);
+    (-size).mul_add(tail, zero_where(x.simd_lt(0.0), x))
+}
+
+/// Φ(x) + x·φ(x), within 1e-6.
+#[inline(always)]
+pub(super) fn gelu_derivative<S: Simd>(x: Lanes<S>) -> Lanes<S> {
+    const PEAK_DENSITY: f32 = 0.398_942_3;
+    let size = Lanes::splat(x.simd, GELU_LIMIT).min(x.abs());
+    let [bell, tail] = normal_tail(size);
+    let at_negative = (size * -PEAK_DENSITY).mul_add(bell, tail);
+    x.simd_lt(0.0).select(at_negative, -at_negative + 1.0)
+}
+
 /// `value`, with zeros where `mask` is set.
 #[inline(always)]
 pub(super) fn zero_where<S: Simd>(mask: fearless_simd::mask32x16<S>, value: Lanes<S>) -> Lanes<S> {
@@ -146,6 +185,7 @@ pub(super) fn activate<S: Simd>(activation: Activation, y: Lanes<S>) -> Lanes<S>
         Activation::Identity => y,
         Activation::Relu => zero_where(y.simd_lt(0.0), y),
         Activation::Tanh => tanh(y),
+        _ => unreachable!("an op fuses only what is fusable"),
     }
 }
 
@@ -159,6 +199,7 @@ pub(super) fn activate_backward<S: Simd>(
         Activation::Identity => gradient,
         Activation::Relu => zero_where(output.simd_le(0.0), gradient),
         Activation::Tanh => gradient * output.mul_add(-output, 1.0),
+        _ => unreachable!("an op fuses only what is fusable"),
     }
 }
 
@@ -208,6 +249,18 @@ mod tests {
     fn cosine_and_sine_are_within_their_bound() {
         assert_close!(x => polar(Lanes::splat(x.simd, 1.0), x)[0], |x: f64| (TAU * x).cos(), (-0.5..0.5), 1e-6, 1.0);
         assert_close!(x => polar(Lanes::splat(x.simd, 1.0), x)[1], |x: f64| (TAU * x).sin(), (-0.5..0.5), 1e-6, 1.0);
+    }
+
+    #[test]
+    fn gelu_and_its_derivative_are_within_their_bounds() {
+        use crate::reference::formulas;
+        let exact = |x| formulas::activate(Activation::Gelu, x);
+        let slope = |x| formulas::activate_backward_at(Activation::Gelu, x, 1.0);
+        assert_close!(x => gelu(x), exact, (-3.0..20.0), 1e-6, 1e-30);
+        for range in [-20.0..20.0, -1e38..1e38f32] {
+            assert_close!(x => gelu(x), exact, range, 1e-6, 1e-2);
+            assert_close!(x => gelu_derivative(x), slope, range, 1e-6, 1.0);
+        }
     }
 
     #[test]

@@ -5,8 +5,8 @@ use fearless_simd::{dispatch, f32x4, mask32x4};
 
 use super::Cpu;
 use super::tiling::COPY_WORK;
+use crate::Result;
 use crate::ops::{MaxPool, MaxPoolBackward, Pooling, Window};
-use crate::{Result, ViewMut};
 
 /// Whether windows of 2x2 tile the image, in rows of at least four.
 fn halves(Pooling { input: [_, height, width], window }: Pooling) -> bool {
@@ -90,39 +90,29 @@ fn for_winners(pooling: Pooling, image: &[f32], mut visit: impl FnMut(usize, usi
 }
 
 impl Cpu {
-    fn for_images(
-        &self,
-        pooling: Pooling,
-        out: ViewMut<'_>,
-        visit: impl Fn(usize, &mut [f32]) + Sync,
-    ) -> Result<()> {
-        let (threads, [height, _]) =
-            self.row_tiling([out.shape()[0], pooling.input.iter().product()], COPY_WORK);
-        self.pool.run(threads, out.tiles([height, usize::MAX]), |mut tile| {
-            tile.rows.enumerate().for_each(|(i, example)| visit(example, tile.out.row(i)));
+    pub(super) fn run_max_pool(&self, MaxPool { pooling, x, y }: MaxPool<'_>) -> Result<()> {
+        self.for_rows(x.shape(), COPY_WORK, y, |example, y| {
+            let x = x.row(example);
+            if halves(pooling) {
+                dispatch!(self.level, simd => halve(simd, pooling.input[2], x, y));
+                return Ok(());
+            }
+            y.fill(f32::NEG_INFINITY);
+            for_winners(pooling, x, |output, input| y[output] = x[input]);
             Ok(())
         })
     }
 
-    pub(super) fn run_max_pool(&self, MaxPool { pooling, x, y }: MaxPool<'_>) -> Result<()> {
-        self.for_images(pooling, y, |example, y| {
-            let x = x.row(example);
-            if halves(pooling) {
-                return dispatch!(self.level, simd => halve(simd, pooling.input[2], x, y));
-            }
-            y.fill(f32::NEG_INFINITY);
-            for_winners(pooling, x, |output, input| y[output] = x[input]);
-        })
-    }
-
     pub(super) fn run_max_pool_backward(&self, op: MaxPoolBackward<'_>) -> Result<()> {
-        self.for_images(op.pooling, op.dx, |example, dx| {
+        self.for_rows(op.x.shape(), COPY_WORK, op.dx, |example, dx| {
             let [x, g] = [op.x.row(example), op.g.row(example)];
             if halves(op.pooling) {
-                return dispatch!(self.level, simd => halve_backward(simd, op.pooling.input[2], [x, g], dx));
+                dispatch!(self.level, simd => halve_backward(simd, op.pooling.input[2], [x, g], dx));
+                return Ok(());
             }
             dx.fill(0.0);
             for_winners(op.pooling, x, |output, input| dx[input] += g[output]);
+            Ok(())
         })
     }
 }

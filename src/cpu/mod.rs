@@ -3,6 +3,8 @@
 //! Every function that takes a SIMD token is inlined into a `dispatch!`, which compiles it for each
 //! instruction set. No result depends on the number of threads.
 
+mod activate;
+mod average_pool;
 mod backward;
 mod batch;
 mod convolution;
@@ -114,6 +116,10 @@ impl Backend for Cpu {
         fill_noise(FillNoise) by run_fill_noise;
         dropout(Dropout) by run_dropout;
         dropout_backward(DropoutBackward) by run_dropout_backward;
+        activate(Activate) by run_activate;
+        activate_backward(ActivateBackward) by run_activate_backward;
+        average_pool(AveragePool) by run_average_pool;
+        average_pool_backward(AveragePoolBackward) by run_average_pool_backward;
         max_pool(MaxPool) by run_max_pool;
         max_pool_backward(MaxPoolBackward) by run_max_pool_backward;
         sum(Sum) by run_sum;

@@ -78,3 +78,19 @@ impl Cpu {
         (self.pool.threads_for(work), [8 * ROW / width.max(LANES), width])
     }
 }
+
+impl Cpu {
+    /// Visits each row of `out` with its number, for a job on a matrix of this `shape`.
+    pub(super) fn for_rows(
+        &self,
+        shape: [usize; 2],
+        work: usize,
+        out: crate::ViewMut<'_>,
+        visit: impl Fn(usize, &mut [f32]) -> crate::Result<()> + Sync,
+    ) -> crate::Result<()> {
+        let (threads, [height, _]) = self.row_tiling(shape, work);
+        self.pool.run(threads, out.tiles([height, usize::MAX]), |mut tile| {
+            tile.rows.enumerate().try_for_each(|(i, row)| visit(row, tile.out.row(i)))
+        })
+    }
+}

@@ -4,19 +4,19 @@ use super::driver::failed;
 use super::entries::{self, kl_kernels, operand_kernels};
 use super::memory::DeviceBuffer;
 use super::params::{
-    Axis, BackwardWeightParams, DropoutParams, GatherParams, KlParams, Matrix, NoiseParams,
-    PoolParams, PosteriorParams, SampleOutputsParams, SampleWeightsParams, ScoreParams, SumParams,
-    UpdateParams, UpdatePosteriorParams,
+    ActivateParams, Axis, BackwardWeightParams, DropoutParams, GatherParams, KlParams, Matrix,
+    NoiseParams, PoolParams, PosteriorParams, SampleOutputsParams, SampleWeightsParams,
+    ScoreParams, SumParams, UpdateParams, UpdatePosteriorParams,
 };
 use super::{Cuda, plan};
 use crate::ops::{
-    Backend, BackwardInput, BackwardUpdate, BackwardWeight, Convert, Dropout, DropoutBackward,
-    FillNoise, Forward, Gather, Kl, KlBackward, Loss, Mask, MaxPool, MaxPoolBackward, Pooling,
-    Prepare, PrepareBackward, SampleOutputs, SampleWeights, Score, SparseForward, Sum, Update,
-    UpdatePosterior,
+    Activate, ActivateBackward, AveragePool, AveragePoolBackward, Backend, BackwardInput,
+    BackwardUpdate, BackwardWeight, Convert, Dropout, DropoutBackward, FillNoise, Forward, Gather,
+    Kl, KlBackward, Loss, Mask, MaxPool, MaxPoolBackward, Pooling, Prepare, PrepareBackward,
+    SampleOutputs, SampleWeights, Score, SparseForward, Sum, Update, UpdatePosterior,
 };
 use crate::tensor::{Buffer, Location};
-use crate::{Activation, Precision, Result};
+use crate::{Activation, Precision, Result, View, ViewMut};
 
 fn elements(matrix: Matrix) -> usize {
     matrix.rows as usize * matrix.cols as usize
@@ -35,6 +35,16 @@ fn quads(matrix: Matrix) -> usize {
 /// A thread makes the noise of eight out of 32 columns.
 fn spaced_octets(matrix: Matrix) -> usize {
     matrix.rows as usize * matrix.cols.div_ceil(32) as usize * 4
+}
+
+fn activate_params(
+    activation: Activation,
+    x: View<'_>,
+    g: Option<View<'_>>,
+    out: ViewMut<'_>,
+) -> ActivateParams {
+    let activation = activation as u32;
+    ActivateParams { x: x.into(), g: g.into(), out: out.into(), activation, padding: 0 }
 }
 
 fn pool_params(pooling: Pooling, [x, g, out]: [Matrix; 3]) -> PoolParams {
@@ -246,6 +256,26 @@ impl Backend for Cuda {
             Mask::Learned { log_alpha } => params.log_alpha = log_alpha.into(),
         }
         self.strided(entries::DROPOUT, spaced_octets(params.out), params)
+    }
+
+    fn activate(&self, op: Activate<'_>, _: Precision) -> Result<()> {
+        let params = activate_params(op.activation, op.x, None, op.y);
+        self.strided(entries::ACTIVATE_ALONE, spaced_octets(params.out), params)
+    }
+
+    fn activate_backward(&self, op: ActivateBackward<'_>, _: Precision) -> Result<()> {
+        let params = activate_params(op.activation, op.x, Some(op.g), op.dx);
+        self.strided(entries::ACTIVATE_ALONE, spaced_octets(params.out), params)
+    }
+
+    fn average_pool(&self, op: AveragePool<'_>, _: Precision) -> Result<()> {
+        let params = pool_params(op.pooling, [op.x.into(), Matrix::default(), op.y.into()]);
+        self.strided(entries::AVERAGE_POOL, elements(params.out), params)
+    }
+
+    fn average_pool_backward(&self, op: AveragePoolBackward<'_>, _: Precision) -> Result<()> {
+        let params = pool_params(op.pooling, [Matrix::default(), op.g.into(), op.dx.into()]);
+        self.strided(entries::AVERAGE_POOL_BACKWARD, elements(params.out), params)
     }
 
     fn max_pool(&self, op: MaxPool<'_>, _: Precision) -> Result<()> {

@@ -52,6 +52,9 @@ fn open(file: &OsStr) -> Result<Option<Library>, Stub> {
     }
 }
 
+#[cfg(not(all(cuda_kernels, target_os = "linux")))]
+use tempfile as _;
+
 /// cudarc asks for `libcuda.so`, and so finds a stub on the library path before the driver, which is
 /// `libcuda.so.1`. The loader prefers a library that it already has under that name: the alias.
 #[cfg(all(cuda_kernels, target_os = "linux"))]

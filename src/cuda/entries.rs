@@ -6,10 +6,10 @@ use std::marker::PhantomData;
 use super::cost::Epilogue;
 use super::modules::Module;
 use super::params::{
-    BackwardInputParams, BackwardWeightParams, ConvolutionForwardParams, ConvolutionInputParams,
-    ConvolutionWeightParams, DropoutParams, ForwardParams, GatherParams, KlParams, NoiseParams,
-    PoolParams, PosteriorParams, SampleOutputsParams, SampleWeightsParams, ScoreParams,
-    SparseParams, SumParams, UpdateParams, UpdatePosteriorParams,
+    ActivateParams, BackwardInputParams, BackwardWeightParams, ConvolutionForwardParams,
+    ConvolutionInputParams, ConvolutionWeightParams, DropoutParams, ForwardParams, GatherParams,
+    KlParams, NoiseParams, PoolParams, PosteriorParams, SampleOutputsParams, SampleWeightsParams,
+    ScoreParams, SparseParams, SumParams, UpdateParams, UpdatePosteriorParams,
 };
 use crate::ops::{Divergence, Prior, Variance};
 
@@ -99,6 +99,9 @@ entries! {
     }
     Units {
         DROPOUT = dropout(DropoutParams);
+        ACTIVATE_ALONE = activate_alone(ActivateParams);
+        AVERAGE_POOL = average_pool(PoolParams);
+        AVERAGE_POOL_BACKWARD = average_pool_backward(PoolParams);
         MAX_POOL = max_pool(PoolParams);
         MAX_POOL_BACKWARD = max_pool_backward(PoolParams);
         SUM = sum(SumParams);

@@ -136,6 +136,7 @@ params! {
         picked: u32, layers: u32, side: u32, second: u32,
     }
     struct SparseLayers { all: [SparseLayer; ops::SparseForward::MAX_LAYERS] }
+    struct ActivateParams { x: Matrix, g: Matrix, out: Matrix, activation: u32, padding: u32 }
     struct SumParams { values: Matrix, factors: Matrix, out: Matrix }
 }
 
@@ -296,7 +297,8 @@ mod tests {
         let mut checks = super::layout_assertions();
         let dtypes = [DType::F32, DType::Bf16, DType::U8, DType::F16];
         checks.extend(dtypes.map(|dtype| format!("k{dtype:?} == {}", dtype as u32)));
-        let activations = [Activation::Identity, Activation::Relu, Activation::Tanh];
+        let activations =
+            [Activation::Identity, Activation::Relu, Activation::Tanh, Activation::Gelu];
         checks.extend(activations.map(|kind| format!("k{kind:?} == {}", kind as u32)));
         checks.push(format!("kBlockThreads == {BLOCK_THREADS}"));
         let distributions = [Distribution::Normal, Distribution::Sign];

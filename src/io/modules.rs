@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::require;
-use crate::nn::{Method, Spec};
+use crate::nn::{Method, PoolKind, Spec};
 use crate::ops::Window;
 use crate::{Activation, Error, Result};
 
@@ -15,8 +15,12 @@ pub enum Module {
     Relu,
     /// tanh x
     Tanh,
+    /// x·Φ(x)
+    Gelu,
     /// Max pooling.
     MaxPool2d(Window),
+    /// Average pooling.
+    AvgPool2d(Window),
     /// It changes no value, only an image's shape.
     Flatten,
     /// It changes nothing.
@@ -42,13 +46,20 @@ impl Module {
 
     /// Its window, if it pools.
     pub(super) fn pool(self) -> Option<Window> {
-        if let Self::MaxPool2d(window) = self { Some(window) } else { None }
+        if let Self::MaxPool2d(window) | Self::AvgPool2d(window) = self {
+            Some(window)
+        } else {
+            None
+        }
     }
 }
 
 /// Each activation's module.
-const ACTIVATIONS: [(Module, Activation); 2] =
-    [(Module::Relu, Activation::Relu), (Module::Tanh, Activation::Tanh)];
+const ACTIVATIONS: [(Module, Activation); 3] = [
+    (Module::Relu, Activation::Relu),
+    (Module::Tanh, Activation::Tanh),
+    (Module::Gelu, Activation::Gelu),
+];
 
 /// A layer with the modules around it.
 pub(crate) struct PlacedLayer {
@@ -66,7 +77,10 @@ pub(crate) fn of_specs(specs: &[Spec]) -> (Vec<Module>, Vec<usize>) {
         modules.push(Module::Layer(*spec));
         let activation = ACTIVATIONS.into_iter().find(|&(_, kind)| kind == spec.activation);
         modules.extend(activation.map(|(module, _)| module));
-        modules.extend(spec.pool.map(Module::MaxPool2d));
+        modules.extend(spec.pool.map(match spec.pool_kind {
+            PoolKind::Max => Module::MaxPool2d,
+            PoolKind::Average => Module::AvgPool2d,
+        }));
         let flattens = spec.convolution().is_some()
             && specs.get(index + 1).is_none_or(|next| next.convolution().is_none());
         modules.extend(flattens.then_some(Module::Flatten));
@@ -110,18 +124,21 @@ pub(super) fn lower(modules: &[Module]) -> Result<Vec<PlacedLayer>> {
         };
         require!(
             is_in_place,
-            "module {place} is out of place: a layer can have one dropout before it, and one activation and one pooling after it"
+            "module {place} is out of place: a layer can have one dropout before it, and one activation and one pooling after it; only max pooling may precede the activation, and only ReLU or tanh"
         );
     }
     require!(dropout.is_none(), "a model cannot end in dropout");
     Ok(layers)
 }
 
-/// Adds an activation or a pooling to a layer, and returns whether there was room for it. Every
-/// activation rises, so pooling may precede it.
+/// Adds an activation or a pooling to a layer, and returns whether there was room for it.
 fn append(spec: &mut Spec, module: Module) -> bool {
-    if let Some(activation) = module.activation() {
-        return std::mem::replace(&mut spec.activation, activation) == Activation::Identity;
-    }
-    std::mem::replace(&mut spec.pool, module.pool()).is_none()
+    let Some(activation) = module.activation() else {
+        let is_average = matches!(module, Module::AvgPool2d(_));
+        spec.pool_kind = if is_average { PoolKind::Average } else { PoolKind::Max };
+        return std::mem::replace(&mut spec.pool, module.pool()).is_none();
+    };
+    let had_none = std::mem::replace(&mut spec.activation, activation) == Activation::Identity;
+    // A layer pools last. Just where it can fuse its activation, the order makes no difference.
+    had_none && (spec.pool.is_none() || spec.fused_activation() == activation)
 }

@@ -42,7 +42,7 @@ pub use model::*;
 pub use parameters::{MAX_WEIGHTS, Parameters, SPREAD_LIMIT};
 pub use pass::Pass;
 pub use sampling::{Draw, Estimator, Sampling};
-pub use spec::{Connection, Pruning, Spec};
+pub use spec::{Connection, PoolKind, Pruning, Spec};
 #[cfg(feature = "models")]
 pub(crate) use stages::tail::{Tail, TailBuffers};
 pub use step::LayerStep;

@@ -38,6 +38,18 @@ impl Default for Pruning {
     }
 }
 
+/// What pooling makes of each window.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[non_exhaustive]
+pub enum PoolKind {
+    /// Its largest value
+    #[default]
+    Max,
+    /// Its mean, in which padding counts as zeros
+    Average,
+}
+
 /// A layer: its noise, weights and bias, then its activation, then its pooling.
 ///
 /// ```
@@ -62,9 +74,12 @@ pub struct Spec {
     /// Follows the bias. A file lists it as a module of its own.
     #[serde(skip)]
     pub activation: Activation,
-    /// Max pooling, for a convolution. A file lists it as a module of its own.
+    /// Pooling, for a convolution. A file lists it as a module of its own.
     #[serde(skip)]
     pub pool: Option<Window>,
+    /// Which pooling that is.
+    #[serde(skip)]
+    pub pool_kind: PoolKind,
 }
 
 impl Spec {
@@ -77,6 +92,7 @@ impl Spec {
             pruning: Pruning::default(),
             activation: Activation::Identity,
             pool: None,
+            pool_kind: PoolKind::default(),
         }
     }
 
@@ -99,7 +115,11 @@ impl Spec {
             self.pool.is_none() || self.convolution().is_some(),
             "only a convolution can be pooled"
         );
-        self.pooling().map_or(Ok(()), |pooling| pooling.check())
+        let Some(pooling) = self.pooling() else { return Ok(()) };
+        if self.pool_kind == PoolKind::Average {
+            pooling.check_for_averaging()?;
+        }
+        pooling.check()
     }
 
     /// The same layer for images of this height and width. A linear layer stays as it is.
@@ -124,8 +144,10 @@ impl Spec {
     /// Whether a channel of one value still has that value everywhere after any pooling.
     #[cfg(feature = "models")]
     pub(crate) fn pools_constants_unchanged(&self) -> bool {
-        // Dilation can leave a window with padding alone.
-        self.pool.is_none_or(|window| window.padding == [0; 2] || window.dilation == [1; 2])
+        // Padding lowers an average, and with dilation it can fill a whole window.
+        let ignores_padding =
+            |window: Window| self.pool_kind == PoolKind::Max && window.dilation == [1; 2];
+        self.pool.is_none_or(|window| window.padding == [0; 2] || ignores_padding(window))
     }
 
     /// The weights as a matrix, with a row for each output or output channel.

@@ -1,7 +1,7 @@
 //! The checks that stand between a safe call and a kernel.
 
 use crate::tensor::{Layout, Location};
-use crate::{DType, Error, Noise, Precision, Result};
+use crate::{Activation, DType, Error, Noise, Precision, Result};
 
 /// Checks the operands of one op against its device.
 pub(super) struct Checker {
@@ -87,6 +87,16 @@ impl Checker {
             DType::F32 => self.f32(name, layout),
             narrow => self.typed(name, layout, &[narrow, DType::F32]),
         }
+    }
+
+    /// An activation that an op applies or differentiates in its epilogue.
+    pub(super) fn fusable(&self, activation: Activation) -> Result<()> {
+        crate::error::require!(
+            activation.is_fusable(),
+            "{}: it cannot fuse {activation:?}; use the ops `activate` and `activate_backward`",
+            self.op
+        );
+        Ok(())
     }
 
     /// Each of the `rows` takes `positions` rows of the noise.

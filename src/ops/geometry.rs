@@ -18,7 +18,7 @@ pub struct Window {
     pub kernel_size: [usize; 2],
     /// The pixels from one position to the next.
     pub stride: [usize; 2],
-    /// The pixels added on both sides: zeros for a convolution, and -∞ for pooling.
+    /// The pixels added on both sides: -∞ for max pooling, and else zeros.
     pub padding: [usize; 2],
     /// The pixels from one tap to the next.
     pub dilation: [usize; 2],
@@ -162,12 +162,12 @@ impl Convolution {
     }
 }
 
-/// Max pooling, as `torch.nn.MaxPool2d` defines it without `ceil_mode`.
+/// The windows of pooling, as `torch.nn.MaxPool2d` and `AvgPool2d` have them without `ceil_mode`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pooling {
     /// An input's channels, height and width.
     pub input: [usize; 3],
-    /// The pixels that compete.
+    /// The pixels that become one.
     pub window: Window,
 }
 
@@ -180,6 +180,12 @@ impl Pooling {
             (0..2).all(|axis| 2 * padding[axis] <= kernel_size[axis]),
             "pooling's padding {padding:?} must be at most half its kernel size {kernel_size:?}"
         );
+        Ok(())
+    }
+
+    /// What average pooling needs beyond [`check`](Self::check).
+    pub(crate) fn check_for_averaging(&self) -> Result<()> {
+        require!(self.window.dilation == [1; 2], "average pooling takes no dilation");
         Ok(())
     }
 

@@ -21,10 +21,12 @@
 //! # Ok::<(), sparse_vd::Error>(())
 //! ```
 
+mod activate;
 mod batch;
 mod check;
 mod geometry;
 mod optimise;
+mod pool;
 mod products;
 mod random;
 mod settings;
@@ -36,9 +38,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+pub use activate::{Activate, ActivateBackward};
 pub use batch::{Gather, Loss, OutputNoise, Score};
 pub use geometry::{Convolution, MAX_WINDOW, Pooling, Window};
 pub use optimise::{Parameter, PosteriorStep, Update, UpdatePosterior};
+pub use pool::{AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward};
 pub use products::{
     BackwardInput, BackwardUpdate, BackwardWeight, Flipout, Forward, PerExample, Sample, Sampled,
 };
@@ -47,7 +51,7 @@ pub(crate) use settings::Coefficients;
 pub use settings::{Activation, Precision, Rule, Step, Threshold};
 pub use sparse::{SparseForward, SparseLayer};
 pub(crate) use units::check_rate;
-pub use units::{Convert, Dropout, DropoutBackward, MAX_RATE, Mask, MaxPool, MaxPoolBackward, Sum};
+pub use units::{Convert, Dropout, DropoutBackward, MAX_RATE, Mask, Sum};
 pub use weights::{
     Divergence, Kl, KlBackward, Operands, Posterior, Prepare, PrepareBackward, Prior, Variance,
 };
@@ -166,6 +170,14 @@ ops! {
     dropout(Dropout);
     /// The gradients of dropout.
     dropout_backward(DropoutBackward);
+    /// Applies an activation to each value.
+    activate(Activate);
+    /// The gradient of an activation.
+    activate_backward(ActivateBackward);
+    /// The mean of each window of an image.
+    average_pool(AveragePool);
+    /// The gradient of average pooling.
+    average_pool_backward(AveragePoolBackward);
     /// The largest value in each window of an image.
     max_pool(MaxPool);
     /// The gradient of max pooling.

@@ -178,6 +178,7 @@ impl Layer {
 
 impl Forward<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
+        check.fusable(self.activation)?;
         let w = check.input("w", self.w.layout())?;
         let x = check.input("x", self.x.layout())?;
         let layer =
@@ -223,6 +224,7 @@ pub struct BackwardInput<'a> {
 
 impl BackwardInput<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
+        check.fusable(self.input_activation)?;
         let w = check.input("w", self.w.layout())?;
         let x = check.input("x", self.x.layout())?;
         let layer =

@@ -81,6 +81,7 @@ pub struct SampleOutputs<'a> {
 
 impl SampleOutputs<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
+        check.fusable(self.activation)?;
         let mean = check.f32("mean", self.mean.layout())?;
         if let Some(variance) = &self.variance {
             check.f32("variance", variance.layout())?.is_like(mean)?;

@@ -62,6 +62,22 @@ pub enum Activation {
     Relu = 1,
     /// tanh y
     Tanh = 2,
+    /// y times the standard normal distribution function of y
+    Gelu = 3,
+}
+
+impl Activation {
+    /// Whether the products can apply it, and its derivative, in their epilogues. That takes two
+    /// things. Its derivative must follow from its output, as its input is never stored. And it must
+    /// never fall, so that it gives the same before max pooling as after.
+    ///
+    /// Any other runs as an op of its own: [`Activate`](super::Activate).
+    pub fn is_fusable(self) -> bool {
+        match self {
+            Self::Identity | Self::Relu | Self::Tanh => true,
+            Self::Gelu => false,
+        }
+    }
 }
 
 /// The `log_alpha` from which a weight is pruned. The default is 3, a dropout rate of 0.95.

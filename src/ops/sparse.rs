@@ -81,6 +81,7 @@ impl SparseForward<'_> {
         let mut width =
             self.inputs.as_ref().map_or(Ok(x), |inputs| indices("inputs", inputs))?.cols().size();
         for (index, layer) in self.layers.iter().enumerate() {
+            check.fusable(layer.activation)?;
             layer.convolution.check()?;
             layer.pooling().map_or(Ok(()), |pooling| pooling.check())?;
             let outputs = layer.convolution.out_channels;

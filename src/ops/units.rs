@@ -1,9 +1,8 @@
-//! Arguments of the ops on a layer's units: dropout, pooling, sums and conversion.
+//! Arguments of the ops on a layer's units: dropout, sums and conversion.
 //!
 //! Activations and their gradients may be f32 or of the precision's type.
 
 use super::check::{Checker, Extent, Operand};
-use super::geometry::Pooling;
 use crate::error::require;
 use crate::{Activation, Noise, Result, View, ViewMut};
 
@@ -107,6 +106,7 @@ pub struct DropoutBackward<'a> {
 
 impl DropoutBackward<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
+        check.fusable(self.input_activation)?;
         let x = check.output("x", self.x.layout())?;
         check.output("g", self.g.layout())?.is_like(x)?;
         check.output("dx", self.dx.layout())?.is_like(x)?;
@@ -115,53 +115,6 @@ impl DropoutBackward<'_> {
             check.f32("shares", shares.layout())?.is_like(x)?;
         }
         self.mask.check(check, self.noise, x)
-    }
-}
-
-fn check_pooling(pooling: Pooling, x: Operand, y: Operand) -> Result<()> {
-    pooling.check()?;
-    x.has_cols(Extent::fixed(pooling.input.iter().product()))?;
-    y.is(x.rows(), Extent::fixed(pooling.output().iter().product())).map(drop)
-}
-
-/// The largest value in each window. The first wins a tie, and a NaN beats any number.
-#[derive(Debug)]
-pub struct MaxPool<'a> {
-    /// The windows.
-    pub pooling: Pooling,
-    /// The input images.
-    pub x: View<'a>,
-    /// The output images.
-    pub y: ViewMut<'a>,
-}
-
-impl MaxPool<'_> {
-    pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let x = check.output("x", self.x.layout())?;
-        let y = check.output("y", self.y.layout())?;
-        check_pooling(self.pooling, x, y)
-    }
-}
-
-/// Sends each window's gradient to its winner, which it finds again.
-#[derive(Debug)]
-pub struct MaxPoolBackward<'a> {
-    /// What [`MaxPool`] was given.
-    pub pooling: Pooling,
-    /// What [`MaxPool`] was given.
-    pub x: View<'a>,
-    /// The gradient of the output.
-    pub g: View<'a>,
-    /// The gradient of the input.
-    pub dx: ViewMut<'a>,
-}
-
-impl MaxPoolBackward<'_> {
-    pub(super) fn check(&self, check: &Checker) -> Result<()> {
-        let x = check.output("x", self.x.layout())?;
-        let g = check.output("g", self.g.layout())?;
-        check.output("dx", self.dx.layout())?.is_like(x)?;
-        check_pooling(self.pooling, x, g)
     }
 }
 

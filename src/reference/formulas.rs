@@ -72,15 +72,31 @@ pub fn activate(activation: Activation, y: f64) -> f64 {
         Activation::Relu if y < 0.0 => 0.0,
         Activation::Relu | Activation::Identity => y,
         Activation::Tanh => y.tanh(),
+        Activation::Gelu => y * normal_cdf(y),
     }
 }
 
-/// A gradient times the activation's derivative at the point where its value is `output`.
+fn normal_cdf(x: f64) -> f64 {
+    0.5 * libm::erfc(-x / std::f64::consts::SQRT_2)
+}
+
+/// A gradient times any activation's derivative at `input`.
+pub fn activate_backward_at(activation: Activation, input: f64, gradient: f64) -> f64 {
+    if activation != Activation::Gelu {
+        return activate_backward(activation, activate(activation, input), gradient);
+    }
+    let density = (-0.5 * input * input).exp() / std::f64::consts::TAU.sqrt();
+    gradient * (normal_cdf(input) + input * density)
+}
+
+/// A gradient times the activation's derivative at the point where its value is `output`. That is
+/// NaN unless the activation is [fusable](Activation::is_fusable).
 pub fn activate_backward(activation: Activation, output: f64, gradient: f64) -> f64 {
     match activation {
         Activation::Relu if output <= 0.0 => 0.0,
         Activation::Relu | Activation::Identity => gradient,
         Activation::Tanh => gradient * (1.0 - output * output),
+        Activation::Gelu => f64::NAN,
     }
 }
 

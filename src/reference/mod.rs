@@ -16,10 +16,11 @@ use formulas::Weight;
 use products::Map;
 
 use crate::ops::{
-    Backend, BackwardInput, BackwardUpdate, BackwardWeight, Convert, Distribution, Dropout,
-    DropoutBackward, FLUSH_BELOW, FillNoise, Forward, Gather, Kl, KlBackward, MaxPool,
-    MaxPoolBackward, Parameter, Posterior, PosteriorStep, Prepare, PrepareBackward, Prior,
-    SampleOutputs, SampleWeights, Score, SparseForward, Sum, Update, UpdatePosterior,
+    Activate, ActivateBackward, AveragePool, AveragePoolBackward, Backend, BackwardInput,
+    BackwardUpdate, BackwardWeight, Convert, Distribution, Dropout, DropoutBackward, FLUSH_BELOW,
+    FillNoise, Forward, Gather, Kl, KlBackward, MaxPool, MaxPoolBackward, Parameter, Posterior,
+    PosteriorStep, Prepare, PrepareBackward, Prior, SampleOutputs, SampleWeights, Score,
+    SparseForward, Sum, Update, UpdatePosterior,
 };
 use crate::{Precision, Result, Step, ViewMut};
 
@@ -192,6 +193,26 @@ impl Backend for Reference {
 
     fn dropout_backward(&self, op: DropoutBackward<'_>, _: Precision) -> Result<()> {
         units::dropout_backward(op);
+        Ok(())
+    }
+
+    fn activate(&self, op: Activate<'_>, _: Precision) -> Result<()> {
+        units::activate(op);
+        Ok(())
+    }
+
+    fn activate_backward(&self, op: ActivateBackward<'_>, _: Precision) -> Result<()> {
+        units::activate_backward(op);
+        Ok(())
+    }
+
+    fn average_pool(&self, op: AveragePool<'_>, _: Precision) -> Result<()> {
+        units::average_pool(op);
+        Ok(())
+    }
+
+    fn average_pool_backward(&self, op: AveragePoolBackward<'_>, _: Precision) -> Result<()> {
+        units::average_pool_backward(op);
         Ok(())
     }
 

@@ -1,8 +1,11 @@
-//! Dropout, pooling and the losses.
+//! Dropout, activations, pooling and the losses.
 
 use super::{Matrix, fill, formulas};
 use crate::Noise;
-use crate::ops::{Dropout, DropoutBackward, Loss, Mask, MaxPool, MaxPoolBackward, Pooling, Score};
+use crate::ops::{
+    Activate, ActivateBackward, AveragePool, AveragePoolBackward, Dropout, DropoutBackward, Loss,
+    Mask, MaxPool, MaxPoolBackward, Pooling, Score,
+};
 
 /// Each value's factor, and the `log_alpha` behind a learned one.
 fn factors(mask: Mask<'_>, noise: Noise, shape: [usize; 2]) -> [Matrix; 2] {
@@ -42,16 +45,47 @@ pub(super) fn dropout_backward(op: DropoutBackward<'_>) {
     }
 }
 
-/// The input that wins an output's window. Dilation can leave a window with padding alone.
-pub(super) fn winner(pooling: Pooling, image: &[f64], output: usize) -> Option<usize> {
+pub(super) fn activate(op: Activate<'_>) {
+    let x = Matrix::read(op.x);
+    fill(op.y, |i, j| formulas::activate(op.activation, x[[i, j]]));
+}
+
+pub(super) fn activate_backward(op: ActivateBackward<'_>) {
+    let [x, g] = [op.x, op.g].map(Matrix::read);
+    fill(op.dx, |i, j| formulas::activate_backward_at(op.activation, x[[i, j]], g[[i, j]]));
+}
+
+/// The places in an image that an output's window covers.
+fn window_of(pooling: &Pooling, output: usize) -> impl Iterator<Item = usize> {
     let [_, height, width] = pooling.input;
     let [_, down, across] = pooling.output();
     let plane = output / (down * across) * height * width;
-    let places =
-        pooling.covered([output / across % down, output % across]).map(|place| plane + place);
-    places.reduce(
-        |best, next| if image[next] > image[best] || image[next].is_nan() { next } else { best },
-    )
+    pooling.covered([output / across % down, output % across]).map(move |place| plane + place)
+}
+
+pub(super) fn average_pool(op: AveragePool<'_>) {
+    let x = Matrix::read(op.x);
+    let taps = op.pooling.window.taps() as f64;
+    fill(op.y, |i, j| window_of(&op.pooling, j).map(|place| x[[i, place]]).sum::<f64>() / taps);
+}
+
+pub(super) fn average_pool_backward(op: AveragePoolBackward<'_>) {
+    let g = Matrix::read(op.g);
+    let taps = op.pooling.window.taps() as f64;
+    let mut dx = vec![vec![0.0; op.dx.width()]; op.dx.height()];
+    for (i, dx) in dx.iter_mut().enumerate() {
+        for (j, g) in g.row(i).iter().enumerate() {
+            window_of(&op.pooling, j).for_each(|place| dx[place] += g / taps);
+        }
+    }
+    fill(op.dx, |i, j| dx[i][j]);
+}
+
+/// The input that wins an output's window. Dilation can leave a window with padding alone.
+pub(super) fn winner(pooling: Pooling, image: &[f64], output: usize) -> Option<usize> {
+    window_of(&pooling, output).reduce(|best, next| {
+        if image[next] > image[best] || image[next].is_nan() { next } else { best }
+    })
 }
 
 pub(super) fn max_pool(op: MaxPool<'_>) {

@@ -4,6 +4,7 @@ use prost::Message;
 
 use super::Pruned;
 use crate::error::require;
+use crate::nn::{PoolKind, Spec};
 use crate::ops::Window;
 use crate::{Activation, Result};
 
@@ -181,14 +182,51 @@ impl Graph {
         constants: impl IntoIterator<Item = Tensor>,
         attribute: Vec<Attribute>,
     ) {
-        let mut input =
-            vec![self.node.last().map_or(&self.input.name, |last| &last.output).clone()];
+        let mut input = vec![self.latest()];
         let output = format!("{}_{op_type}", self.node.len());
         for constant in constants {
             input.push(format!("{output}.{}", input.len()));
             self.initializer.push(Tensor { name: input[input.len() - 1].clone(), ..constant });
         }
         self.node.push(Node { input, output, op_type: op_type.into(), attribute });
+    }
+
+    /// The name of the latest value.
+    fn latest(&self) -> String {
+        self.node.last().map_or(&self.input.name, |last| &last.output).clone()
+    }
+
+    fn activate(&mut self, activation: Activation) {
+        let scalar = |value| [floats(&[], &[value])];
+        match activation {
+            Activation::Identity => {}
+            Activation::Relu => self.apply("Relu", [], Vec::new()),
+            Activation::Tanh => self.apply("Tanh", [], Vec::new()),
+            // Its own operator needs opset 20. Runtimes know this form, and fuse it.
+            Activation::Gelu => {
+                let x = self.latest();
+                self.apply("Div", scalar(std::f32::consts::SQRT_2), Vec::new());
+                self.apply("Erf", [], Vec::new());
+                self.apply("Add", scalar(1.0), Vec::new());
+                self.apply("Mul", [], Vec::new());
+                let product = self.node.len() - 1;
+                self.node[product].input.insert(0, x);
+                self.apply("Mul", scalar(0.5), Vec::new());
+            }
+        }
+    }
+
+    fn pool(&mut self, spec: &Spec) {
+        let Some(window) = spec.pool else { return };
+        let mut attributes = sliding(window);
+        match spec.pool_kind {
+            PoolKind::Max => self.apply("MaxPool", [], attributes),
+            PoolKind::Average => {
+                attributes.retain(|attribute| attribute.name != "dilations");
+                attributes.push(int("count_include_pad", 1));
+                self.apply("AveragePool", [], attributes);
+            }
+        }
     }
 }
 
@@ -242,15 +280,12 @@ impl Pruned {
                         .chain([int("group", convolution.groups)])
                         .collect(),
                 );
-                spec.pool.into_iter().for_each(|pool| graph.apply("MaxPool", [], sliding(pool)));
+                graph.activate(spec.activation);
+                graph.pool(spec);
                 graph.apply("Flatten", [], Vec::new());
             } else {
                 graph.apply("Gemm", constants, vec![int("transB", 1)]);
-            }
-            match spec.activation {
-                Activation::Identity => {}
-                Activation::Relu => graph.apply("Relu", [], Vec::new()),
-                Activation::Tanh => graph.apply("Tanh", [], Vec::new()),
+                graph.activate(spec.activation);
             }
         }
         if let Some(scaling) = self.preprocessing.as_ref().and_then(|ends| ends.targets.as_ref()) {

@@ -6,7 +6,7 @@ use std::path::Path;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use sparse_vd::data::{Features, Targets};
-use sparse_vd::nn::{Approximation, Correlation, Parameters, Sharing, Snapshot};
+use sparse_vd::nn::{Approximation, Correlation, Parameters, PoolKind, Sharing, Snapshot};
 use sparse_vd::optim::WarmUp;
 use sparse_vd::sparse::Pruned;
 use sparse_vd::uncertainty::{Model, PredictOptions};
@@ -136,9 +136,29 @@ pub fn thinned(name: &str, sparsities: &[f64]) -> Snapshot {
     Snapshot { preprocessing: Some(data.preprocessing()), ..model }
 }
 
+/// The activations and poolings that cannot be fused into the products.
+pub const TAILS: [(Activation, PoolKind); 4] = [
+    (Activation::Gelu, PoolKind::Average),
+    (Activation::Gelu, PoolKind::Max),
+    (Activation::Relu, PoolKind::Average),
+    (Activation::Tanh, PoolKind::Average),
+];
+
+/// Gives each hidden layer this activation and this kind of pooling.
+pub fn with_tail(mut model: Snapshot, (activation, pool_kind): (Activation, PoolKind)) -> Snapshot {
+    for (spec, _) in model.layers.iter_mut().rev().skip(1) {
+        spec.activation = activation;
+        spec.pool_kind = spec.pool.map_or(PoolKind::Max, |_| pool_kind);
+    }
+    model
+}
+
 pub fn assert_pruning_keeps_the_outputs(device: &Device) {
     let all = digits().1;
-    for (name, examples) in [("mlp:120,90", 37), ("mlp:120,90", 1), ("cnn:6,8:20", 9)] {
+    let fused = (Activation::Relu, PoolKind::Max);
+    let plain = [("mlp:120,90", 37, fused), ("mlp:120,90", 1, fused), ("cnn:6,8:20", 9, fused)];
+    for (name, examples, tail) in plain.into_iter().chain(TAILS.map(|tail| ("cnn:3,4:9", 2, tail)))
+    {
         let data = all.select(&Vec::from_iter(0..examples)).unwrap();
         for sparsities in [
             [0.0; 4],
@@ -148,7 +168,7 @@ pub fn assert_pruning_keeps_the_outputs(device: &Device) {
             [0.5, 1.0, 0.5, 0.5],
             [1.0; 4],
         ] {
-            let model = thinned(name, &sparsities);
+            let model = with_tail(thinned(name, &sparsities), tail);
             let predict = |model: Model, device| {
                 model
                     .predict(device, &data, PredictOptions { samples: 0, ..<_>::default() })

@@ -54,9 +54,11 @@ impl Bound {
         target: &Target,
         write: impl FnOnce(Parameters<ViewMut<'_>>) -> Result<()>,
     ) -> Result<Parameters<Tensor>> {
-        let mut gradients = self.spec.dimensions().try_map(|shape| target.fresh(shape, DType::F32))?;
+        let mut gradients =
+            self.spec.dimensions().try_map(|shape| target.fresh(shape, DType::F32))?;
         write(
-            gradients.as_mut()
+            gradients
+                .as_mut()
                 .zip(self.spec.shapes())
                 .try_map(|(tensor, shape)| target.view_mut(tensor, Some(shape)))?,
         )?;
@@ -176,8 +178,9 @@ pub fn kl(spec: &Spec, parameters: Parameters<&Tensor>) -> Result<Tensor> {
                 )
                 .map_err(Error::wrap)
         })?;
-        let scaled = gradients
-            .try_map(|gradient| if g.device().is_cpu() { Ok(gradient) } else { gradient.broadcast_mul(&g) })?;
+        let scaled = gradients.try_map(|gradient| {
+            if g.device().is_cpu() { Ok(gradient) } else { gradient.broadcast_mul(&g) }
+        })?;
         let mut gradients = five(None, scaled);
         gradients.iter_mut().zip(depends).for_each(|(gradient, depends)| {
             *gradient = gradient.take().filter(|_| depends == Some(true))

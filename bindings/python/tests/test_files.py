@@ -53,6 +53,7 @@ def convolutional(threshold=-2.0, padding=1):
     [
         "--model mlp:20 --threshold 1",
         "--model cnn:3:8 --method mean-field",
+        "--model cnn:3:8 --activation gelu --pool average",
         "--model mlp:9 --method variational-dropout --noise correlated",
     ],
 )
@@ -128,7 +129,7 @@ def test_a_gaussian_likelihood_is_saved(tmp_path):
 def test_what_a_file_cannot_hold_is_said_and_nothing_is_written(tmp_path):
     path = tmp_path / "model"
     with pytest.raises(ValueError, match="cannot hold GELU"):
-        svd.save(nn.Sequential(svd.Linear(3, 2), nn.GELU()), path)
+        svd.save(nn.Sequential(svd.Linear(3, 2), nn.GELU("tanh"), svd.Linear(2, 2)), path)
     with pytest.raises(ValueError, match="needs `input_shape`"):
         svd.save(svd.Conv2d(1, 1, 1), path)
     with pytest.raises(ValueError, match="has 2 outputs, but layer 1 takes 3"):
@@ -149,6 +150,39 @@ def test_a_pruned_model_gives_the_masked_outputs(threshold, padding, device):
     assert small.compression() > svd.compression(model) or threshold == -40
     with pytest.raises(ValueError, match=r"takes \[2, 6, 8\]"):
         small(x[..., :7])
+
+
+@pytest.mark.parametrize(
+    ("tail", "is_a_chain"),
+    [
+        ([nn.GELU(), nn.AvgPool2d(2)], True),
+        ([nn.GELU(), nn.MaxPool2d(2)], True),
+        ([nn.ReLU(), nn.Identity(), nn.AvgPool2d((3, 2), 2, (1, 0))], True),
+        ([nn.MaxPool2d(2), nn.GELU()], False),
+        ([nn.AvgPool2d(2), nn.ReLU()], False),
+        ([nn.ReLU(), nn.AvgPool2d(3, 2, 1, count_include_pad=False)], False),
+    ],
+    ids=str,
+)
+def test_gelu_and_average_pooling_keep_their_order(tail, is_a_chain, tmp_path):
+    head = [nn.Conv2d(6, 4, 2), nn.Flatten(), nn.Linear(24, 9), nn.GELU(), nn.Linear(9, 3)]
+    model = nn.Sequential(nn.Conv2d(2, 6, 3, padding=1), *tail, *head)
+    model, x = scrambled(svd.convert(model, threshold=-2.0)).eval(), torch.randn(5, 2, 6, 8)
+    # A constant channel, which padding changes at the borders.
+    model[0].weight.data[1], model[0].bias.data[1] = 0, 0.5
+    small, path = svd.prune(model), str(tmp_path / "model")
+    close(small(x), model(x))
+    assert isinstance(small, svd.Pruned) == is_a_chain
+    if not is_a_chain:
+        with pytest.raises(ValueError, match=r"out of place|cannot hold AvgPool2d"):
+            svd.save(model, path, input_shape=(2, 6, 8))
+        return
+    svd.save(model, path, input_shape=(2, 6, 8))
+    close(svd.load(path)(x), model(x))
+    small.export_onnx(path)
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
+    (y,) = session.run(None, {"input": x.flatten(1).numpy()})
+    close(torch.from_numpy(y), model(x))
 
 
 def test_any_model_is_pruned_layer_by_layer(device):

@@ -2,7 +2,9 @@
 
 use clap::{Args, ValueEnum};
 use sparse_vd::data::Targets;
-use sparse_vd::nn::{Approximation, Correlation, Preprocessing, Pruning, Sharing, Snapshot};
+use sparse_vd::nn::{
+    Approximation, Correlation, PoolKind, Preprocessing, Pruning, Sharing, Snapshot,
+};
 use sparse_vd::{Activation, Architecture, Dataset, Likelihood, Method, Spec, Threshold};
 
 use crate::outcome::{Outcome, misuse};
@@ -29,6 +31,9 @@ pub struct Network {
     /// What follows each hidden layer [default: relu]
     #[arg(long, ignore_case = true)]
     pub activation: Option<Activation>,
+    /// What pools each convolution [default: max]
+    #[arg(long, ignore_case = true)]
+    pub pool: Option<PoolKind>,
     /// [default: sparse-vd]
     #[arg(long, ignore_case = true, value_parser = method())]
     pub method: Option<Method>,
@@ -129,10 +134,18 @@ impl Network {
                 self.model.clone().unwrap_or_default().specs(image, outputs, method, activation)?
             }
         };
+        if self.pool.is_some() && specs.iter().all(|spec| spec.pool.is_none()) {
+            return Err(misuse("--pool applies only to a --model with convolutions").into());
+        }
+        let pool_kind = self.pool.or(base.map(|base| base[0].pool_kind)).unwrap_or_default();
+        let is_rebuilt = self.model.is_some() || self.pool.is_some();
         let count = specs.len();
         for (index, spec) in specs.iter_mut().enumerate() {
             spec.method = method.for_layer(index, spec);
             spec.pruning = pruning;
+            if is_rebuilt && spec.pool.is_some() {
+                spec.pool_kind = pool_kind;
+            }
             spec.activation =
                 self.activation.filter(|_| index + 1 < count).unwrap_or(spec.activation);
         }

@@ -12,6 +12,7 @@
 //! Buffers are generic over `V`. One function, `cut_saved` or `cut_scratch`, then serves to measure
 //! a workspace (`()`), to write it (`ViewMut`) and to read it (`View`).
 
+mod activation;
 pub(super) mod bias;
 pub(super) mod mask;
 pub(super) mod operands;

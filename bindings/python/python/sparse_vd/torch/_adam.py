@@ -167,7 +167,9 @@ class Adam(torch.optim.Optimizer):
         beta1, beta2 = group["betas"]
         rule = ((float(beta1), float(beta2)), group["eps"], group["weight_decay"])
         if parameter.is_cpu:
-            return _native.AdamStep(*rule, int(count), float(group["lr"]), float(group["kl_weight"]))
+            return _native.AdamStep(
+                *rule, int(count), float(group["lr"]), float(group["kl_weight"])
+            )
         rates = group.on(parameter.device)
         return _native.AdamStep.live(
             *rule, count.data_ptr(), rates["lr"].data_ptr(), rates["kl_weight"].data_ptr()

@@ -35,6 +35,12 @@ def _modules(
         yield model
 
 
+def _window(pool: nn.Module) -> dict[str, Any]:
+    """An average pool has no dilation, and a size may be one number for both sides."""
+    sizes = {name: torch.tensor(getattr(pool, name, 1), device="cpu") for name in WINDOW}
+    return {name: size.expand(2).tolist() for name, size in sizes.items()}
+
+
 def _entry(module: nn.Module) -> dict[str, Any]:
     kind = type(module)
     if kind in (nn.ReLU, nn.Tanh, nn.Identity):
@@ -43,12 +49,14 @@ def _entry(module: nn.Module) -> dict[str, Any]:
         return {"type": "flatten"}
     if kind is nn.Dropout:
         return {"type": "dropout", "rate": module.p}
+    if kind is nn.GELU and module.approximate == "none":
+        return {"type": "gelu"}
     if kind is nn.MaxPool2d and not (module.ceil_mode or module.return_indices):
-        sizes = {name: getattr(module, name) for name in WINDOW}
-        return {"type": "max_pool2d"} | {
-            name: [size] * 2 if isinstance(size, int) else list(size)
-            for name, size in sizes.items()
-        }
+        return {"type": "max_pool2d"} | _window(module)
+    if kind is nn.AvgPool2d and not (module.ceil_mode or module.divisor_override):
+        window = _window(module)
+        if module.count_include_pad or window["padding"] == [0, 0]:
+            return {"type": "avg_pool2d"} | window
     is_ours = isinstance(module, Layer) and kind.forward in (Linear.forward, Conv2d.forward)
     if (
         is_ours

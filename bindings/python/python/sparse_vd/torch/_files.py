@@ -1,7 +1,7 @@
 """Model files, which the command line and the Rust library read and write too."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack
@@ -81,9 +81,10 @@ def save(
 ) -> None:
     """Writes a `torch.nn.Sequential`, or a pruned one, atomically.
 
-    It may hold linear and convolution layers, ReLU, Tanh, MaxPool2d, Flatten, and Dropout before a
-    plain layer. Convolutions need `input_shape`: one input's channels, height and width. The
-    likelihood is categorical by default; a loaded model keeps its own, and its preprocessing.
+    It may hold linear and convolution layers, ReLU, Tanh, GELU, MaxPool2d, AvgPool2d, Flatten, and
+    Dropout before a plain layer. Convolutions need `input_shape`: one input's channels, height and
+    width. The likelihood is categorical by default; a loaded model keeps its own, and its
+    preprocessing.
 
     The command line gives a model raw data, so say how that becomes its input; see `RawData`.
     """
@@ -112,12 +113,14 @@ def save(
 def _module(entry: dict[str, Any]) -> nn.Module:
     window: Any = {name: tuple(entry[name]) for name in WINDOW if name in entry}
     if "method" not in entry:
-        plain = {
+        plain: dict[str, Callable[..., nn.Module]] = {
             "relu": nn.ReLU,
             "tanh": nn.Tanh,
+            "gelu": nn.GELU,
             "flatten": nn.Flatten,
             "identity": nn.Identity,
             "max_pool2d": nn.MaxPool2d,
+            "avg_pool2d": lambda dilation, **sizes: nn.AvgPool2d(**sizes),
         }
         return nn.Dropout(entry["rate"]) if "rate" in entry else plain[entry["type"]](**window)
     options: Options = {

@@ -133,7 +133,10 @@ class Layer(nn.Module):
         """Spreads stay in float32. In half precision, their steps would round to nothing."""
         spreads = [self._parameters.get(name) for name in self._spreads]
         kept = {
-            id(tensor) for spread in spreads if spread is not None for tensor in (spread, spread.grad)
+            id(tensor)
+            for spread in spreads
+            if spread is not None
+            for tensor in (spread, spread.grad)
         }
 
         def keeping_spreads(tensor: Tensor) -> Tensor:
@@ -155,7 +158,9 @@ class Layer(nn.Module):
     @torch.no_grad()
     def allow_a_zero_start(self) -> None:
         """Weights that are all zero are all masked, and would never get a gradient."""
-        spread = self._parameters.get(self._spreads[0]) if self._prunes else None
+        if not self._prunes:
+            return
+        spread = self._parameters.get(self._spreads[0])
         if type(spread) is not nn.Parameter or not (has_memory(spread) and has_memory(self.weight)):
             return
         if not self.weight.any() and (spread == self._initial_spread).all():

@@ -91,7 +91,9 @@ class Network(Ends, nn.Sequential):
     _fingerprint: list[float] | None = None
 
     def fingerprint(self) -> list[float]:
-        return [float(tensor.detach().cpu().double().square().sum()) for tensor in self.parameters()]
+        return [
+            float(tensor.detach().cpu().double().square().sum()) for tensor in self.parameters()
+        ]
 
     def ends(self, likelihood: Likelihood | None = None) -> dict[str, Any]:
         """Further training may have seen any rows, so it voids the record of them."""

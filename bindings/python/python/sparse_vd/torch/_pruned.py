@@ -49,7 +49,7 @@ class Pruned(Ends):
 
     def __init__(self, chain: Chain | None, ends: dict[str, Any]) -> None:
         super().__init__()
-        outline = chain and chain.outline()
+        outline = None if chain is None else chain.outline()
         self._chain = chain
         self._ends = ends
         self._flattens = outline is None or outline.flattens_its_input
