@@ -381,3 +381,18 @@ fn the_kl_gradients_follow_the_finite_differences() {
         }
     }
 }
+
+#[test]
+fn a_backward_pass_refuses_weights_that_another_pass_has_pruned_since() {
+    let device = common::cpu(1);
+    let mut model = Sequential::mlp(&device, &[2, 3], 0).unwrap();
+    model.set_pruning(sparse_vd::nn::Pruning { in_training: false, ..<_>::default() });
+    let x = device.tensor(&[1.0f32, 2.0], [1, 2]).unwrap();
+    let label = device.tensor(&[0u32], [1, 1]).unwrap();
+    let [mut training, mut other] = [(); 2].map(|()| Tape::new(&model, Estimator::Lrt, 1).unwrap());
+    training.sample(&mut model, x.view(), DRAW).unwrap();
+    let mut scores = device.zeros(DType::F32, [1, 2]).unwrap();
+    training.score(&model, label.view(), scores.view_mut()).unwrap();
+    other.mean(&mut model, x.view()).unwrap();
+    common::assert_error(training.backward(&model, x.view(), None), "run the forward pass again");
+}

@@ -2,6 +2,16 @@
 //!
 //! A gradient is always that of the loss. `g` is the one that arrives at a stage's output, `dx` the
 //! one that leaves its input, and `d_name` that of a parameter.
+//!
+//! ```text
+//! g → pool → activation → product → mask → times the previous layer's fused derivative → dx
+//!                            │        └→ a learned mask's spread
+//!                            └→ theta, its spread, the bias → a noisy bias's spread
+//! ```
+//!
+//! A fused activation is not among these stages: its derivative is already in `g`, as [`Backward`]
+//! explains. That is right even before max pooling's backward pass, which only moves each value of
+//! `g` to the place that the output came from.
 
 use super::stages::Saved;
 use super::stages::product::{InputGradient, ProductBackward};
@@ -64,24 +74,26 @@ impl Pass<'_> {
         let g = stages.tail.backward(self.device, &saved.tail, scratch.tail, g)?;
 
         // A learned mask needs the gradient at its output even if the caller wants no `dx`.
-        let mut mask = stages.mask.zip(scratch.mask);
-        mask.take_if(|(mask, _)| dx.is_none() && !(mask.is_learned() && gradients.is_some()));
-        let mut layer_input = dx.map(|dx| InputGradient { dx, input_activation });
-        let product_input = match &mut mask {
+        let learns_mask = gradients.is_some() && stages.mask.is_some_and(|mask| mask.is_learned());
+        let needs_mask_backward = dx.is_some() || learns_mask;
+        let mut mask = stages.mask.zip(scratch.mask).filter(|_| needs_mask_backward);
+        // The product's `dx` goes to the mask if there is one, and is else the layer's.
+        let mut layer_dx = dx.map(|dx| InputGradient { dx, input_activation });
+        let product_dx = match &mut mask {
             Some((_, scratch)) => Some(InputGradient::plain(scratch.g.reborrow())),
-            None => layer_input.take(),
+            None => layer_dx.take(),
         };
         let wanted = ProductBackward {
             x: saved.masked_input.unwrap_or(self.x),
             g,
-            input: product_input,
+            input: product_dx,
             gradients: gradients.as_mut().map(Parameters::reborrow),
         };
         stages.product.backward(self, &saved.product, scratch.product, wanted)?;
 
         if let Some((mask, scratch)) = mask {
             let d_spread = gradients.as_mut().and_then(|gradients| gradients.reborrow().spread);
-            mask.backward(self, scratch, layer_input, d_spread)?;
+            mask.backward(self, scratch, layer_dx, d_spread)?;
         }
 
         let at_product = AtProduct { g, sampled: saved.product.noise.sampled(self) };

@@ -165,8 +165,8 @@ impl Meaning {
         }
     }
 
-    /// Whether the ops that fuse the KL's gradient with the optimiser know this family.
-    pub(super) fn has_fused_update(self) -> bool {
+    /// Whether one op can add the KL's gradient and take the optimiser's step, as for Sparse VD.
+    pub(super) fn steps_in_one_pass(self) -> bool {
         self.spread.is_some_and(|spread| {
             spread.variance == Variance::Free && spread.prior == Prior::LogUniform
         })

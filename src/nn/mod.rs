@@ -14,12 +14,23 @@
 //! | estimator | How a pass samples the weights' noise; see [`Estimator`] |
 //! | draw | Names the noise of one pass, which is therefore made again and need not be stored |
 //! | stage | One step of a layer: its mask, product, activation or pool |
+//! | mask | Dropout's factors on a layer's inputs; or, as a [`Threshold`](crate::Threshold), what zeroes pruned weights |
+//! | `g`, `dx` | The loss's gradient at an output, and at an input |
+//! | `r` | The derivative of a sample by its variance |
 //!
 //! # Where to read
 //!
 //! `stages/mod.rs` lists the stages. `pass.rs` runs them forward and `backward.rs` in reverse, and
-//! `model/tape.rs` does so layer after layer. `prior.rs` has the KL divergence, whose gradient joins
-//! the others only in the optimiser's `step.rs`.
+//! `model/tape.rs` does so layer after layer.
+//!
+//! A backward pass leaves the KL divergence out. Its gradient joins in the optimiser's step, by one
+//! of three routes:
+//!
+//! | Layer | Route |
+//! |---|---|
+//! | Linear, of Sparse VD, in `backward_and_step` | `Layer::backward_update`: one op makes the weights' gradients, adds the KL's and steps |
+//! | Any other of Sparse VD | `step.rs`: one op adds the KL's gradient to the stored ones and steps |
+//! | Any other method | `step.rs`: `prior.rs` adds it, and then each tensor takes its step |
 
 mod backward;
 mod meaning;

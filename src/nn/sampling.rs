@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Noise, Purpose};
 
-/// How a layer's noise is sampled. All give each example the same distribution of outputs, and so
-/// the same expected gradient. They differ in its variance, and in cost.
+/// How a layer's noise is sampled. All give each example of a linear layer the same distribution of
+/// outputs, and so the same expected gradient. They differ in its variance, and in cost. In a
+/// convolution, LRT leaves out the correlation between positions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "kebab-case")]

@@ -14,7 +14,7 @@ pub struct LayerStep<'a> {
     pub gradients: Parameters<ViewMut<'a>>,
     /// The KL's factor in the loss: β divided by the size of the data set.
     pub kl_weight: f32,
-    /// The weight decay of a layer whose weights have no prior.
+    /// The weight decay of the tensors that the KL does not depend on. Sparse VD has none at all.
     pub weight_decay: f32,
     /// How.
     pub step: Step,
@@ -44,7 +44,7 @@ impl Spec {
     ) -> Result<()> {
         self.check_shapes("gradients", op.gradients.as_ref().map(ViewMut::shape))?;
         self.check_shapes("parameters", values(&op.parameters).map(|view| view.shape()))?;
-        if self.method.meaning().has_fused_update() {
+        if self.method.meaning().steps_in_one_pass() {
             step_in_one_pass(device, op, next)
         } else {
             self.step_tensor_by_tensor(device, op, next)

@@ -207,6 +207,10 @@ impl Layer {
             return Err(Error::Invalid("a backward pass needs a forward pass first".into()));
         };
         require!(op.x.height() == latest.rows, "`x` is not the input of the forward pass");
+        require!(
+            self.pruned_at == self.spec.mask(latest.sampling.is_some()),
+            "since the forward pass, another pass or a new threshold has pruned the layer otherwise; run the forward pass again"
+        );
         self.pass(op.x, latest.sampling)?.run_backward(Backward {
             saved: trace.saved.view(),
             scratch: trace.scratch.view_mut(),
@@ -240,8 +244,8 @@ impl Layer {
     }
 
     /// Whether [`backward_update`](Self::backward_update) can serve it.
-    pub(super) fn fuses_update(&self) -> bool {
-        self.spec.method.meaning().has_fused_update() && self.spec.convolution().is_none()
+    pub(super) fn steps_within_its_backward_pass(&self) -> bool {
+        self.spec.method.meaning().steps_in_one_pass() && self.spec.convolution().is_none()
     }
 
     /// The weights' gradients and their step in one op, so that the gradients never reach memory.

@@ -56,7 +56,7 @@ struct Passed<'a> {
 
 /// What one layer's backward pass writes, beside the previous layer's `g`.
 struct Wanted<'a> {
-    /// False at the last layer that the pass visits, unless that is the model's first.
+    /// Whether the pass goes on to the previous layer, if there is one.
     previous_gradient: bool,
     /// For the model's first layer.
     dx: Option<ViewMut<'a>>,
@@ -199,7 +199,7 @@ impl Tape {
         self.check_scored(model, x)?;
         self.progress = Progress::Stale;
         for (index, state) in states.iter_mut().enumerate().rev() {
-            let is_fused = model.layers[index].fuses_update();
+            let is_fused = model.layers[index].steps_within_its_backward_pass();
             let dx = dx.as_mut().map(ViewMut::reborrow);
             let wanted = Wanted { previous_gradient: true, dx, parameter_gradients: !is_fused };
             let passed = self.pass_back(model, index, x, wanted)?;

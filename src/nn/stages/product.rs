@@ -229,6 +229,7 @@ impl Product {
         ops.run(pass, operands, &saved.noise, scratch.example)?;
 
         // The chain rule through `prepare` turns them, in place, into those of `theta` and the spread.
+        // A pruned weight's `theta` did not reach the output, and so gets a gradient of zero.
         if let (Some(posterior), Some(d_spread)) =
             (pass.spec.posterior(pass.parameters), per_weight)
         {
@@ -256,12 +257,14 @@ impl BackwardOps<'_> {
         room_for_example: Option<WeightSample<ViewMut<'_>>>,
     ) -> Result<()> {
         let batch = self.x.height();
-        let Some(mut sample) = room_for_example else {
-            let w =
-                if let WeightNoise::Shared(sample) = noise { sample.values } else { operands.w };
-            return self.run_on(pass, 0..batch, w, noise.sampled(pass));
+        let mut sample = match (noise, room_for_example) {
+            (WeightNoise::ExampleByExample(_), Some(room)) => room,
+            (WeightNoise::Shared(sample), _) => {
+                return self.run_on(pass, 0..batch, sample.values, noise.sampled(pass));
+            }
+            _ => return self.run_on(pass, 0..batch, operands.w, noise.sampled(pass)),
         };
-        // An empty batch still needs one turn, to zero the gradients.
+        // An empty batch still needs one turn, to zero the gradients. Its row is then cut to nothing.
         for example in 0..batch.max(1) {
             sample.draw_for_example(pass, operands, example)?;
             let sampled = Sampled::Shared { weight_r: sample.weight_r.view() };

@@ -122,7 +122,8 @@ impl Tail {
 impl Spec {
     /// The activation that the layer's product applies, and whose derivative the *next* layer applies,
     /// as its [`input_activation`](crate::nn::Backward::input_activation). It is the identity where
-    /// the layer's activation has to be a stage of its own.
+    /// the layer's activation has to be a stage of its own: GELU always, since its derivative needs
+    /// its input, and ReLU and tanh before average pooling.
     pub fn fused_activation(&self) -> Activation {
         // The next layer takes the derivative from its input. After max pooling that is still one of
         // the activation's outputs, and the only one that gets a gradient. An average is not.

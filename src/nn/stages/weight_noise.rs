@@ -1,7 +1,13 @@
 //! The product's noise under each estimator: what is drawn beforehand, and kept for the backward pass.
 //!
-//! A name that ends in `r` is a derivative of something sampled by its variance. The backward ops
-//! multiply a gradient by it to reach the variances.
+//! A sample is mean + √variance·ξ, and `r` is its derivative by the variance, ξ/(2·√variance). Every
+//! estimator has dw = gᵀ·x, and g·w in `dx`, for the weights `w` that the example met. They differ in:
+//!
+//! | Estimator | Samples | `ds` | Also in `dx` |
+//! |---|---|---|---|
+//! | LRT | Outputs, of variance x²·sᵀ | (g ⊙ r)ᵀ·x² | 2x ⊙ ((g ⊙ r)·s) |
+//! | Shared, or per example | Weights, of variance s | dw ⊙ weight_r, for each sample | |
+//! | Flipout | Their noise `delta` | The same, with signs on g and x | g·delta, with those signs |
 
 use super::operands::OperandViews;
 use crate::error::require;
@@ -105,9 +111,9 @@ impl<'a> WeightNoise<View<'a>> {
                 },
                 weight_r: flips.delta.weight_r,
             },
-            Self::PerExample | Self::ExampleByExample(_) => {
-                Sampled::PerExample(pass.noise(Purpose::Weight))
-            }
+            Self::PerExample => Sampled::PerExample(pass.noise(Purpose::Weight)),
+            // This is only the last example's. The backward pass draws each one's again.
+            Self::ExampleByExample(sample) => Sampled::Shared { weight_r: sample.weight_r },
         }
     }
 }
