@@ -34,6 +34,18 @@ pub(super) fn convolutions() -> Vec<(Convolution, usize)> {
         // More channels than any tile has, on either side.
         (plain([70, 3, 4], 400, Window::square(1, 1)), 3),
         (plain([70, 4, 3], 66, padded), 2),
+        // Channels that are whole vectors, and others that are not.
+        (plain([32, 7, 6], 48, padded), 3),
+        (plain([64, 9, 8], 32, Window { stride: [2; 2], ..padded }), 2),
+        (plain([16, 6, 7], 24, Window::square(1, 2)), 3),
+        (Convolution { groups: 32, ..plain([32, 9, 10], 32, padded) }, 2),
+        (
+            Convolution {
+                groups: 20,
+                ..plain([20, 9, 8], 20, Window { stride: [2; 2], ..padded })
+            },
+            3,
+        ),
         (Convolution { groups: 9, ..plain([9, 20, 19], 9, padded) }, 2),
         // Narrow groups: strided rows of several vectors, and an image of several bands.
         (Convolution { groups: 2, ..plain([4, 6, 71], 6, Window { stride: [2; 2], ..padded }) }, 2),
@@ -58,7 +70,7 @@ pub(super) fn convolutions() -> Vec<(Convolution, usize)> {
                 batch,
             )
         });
-    all.extend(random.filter(|(convolution, _)| convolution.check().is_ok()).take(52));
+    all.extend(random.filter(|(convolution, _)| convolution.check().is_ok()).take(30));
     all
 }
 

@@ -24,6 +24,7 @@ mod units;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
+use crate::ops::ImageLayout;
 use crate::{Activation, Device, Error, Estimator, Noise};
 use products::{Product, Variant};
 use rig::{Placement, Rig};
@@ -129,6 +130,8 @@ fn product_settings() -> Vec<(Product, Placement)> {
     settings
 }
 
+const LAYOUTS: [ImageLayout; 2] = [ImageLayout::ChannelsFirst, ImageLayout::ChannelsLast];
+
 /// Every case, grouped by op.
 pub fn cases() -> Vec<Case> {
     type Exercise = fn(Product, &mut Rig) -> Result<(), Failure>;
@@ -172,16 +175,36 @@ pub fn cases() -> Vec<Case> {
                 [of.weights()[1], of.group()[0] * of.window.taps(), batch * of.positions()][pass];
             let product =
                 Product { size: [0, 0, depth], convolution: Some((of, batch)), estimator, variant };
-            let name =
-                format!("{} {} {batch} x {of:?} {variant:?}", products[pass].0, name_of(estimator));
-            add(
-                "convolution",
-                name,
-                batch * of.positions() * of.out_channels,
-                PLACEMENTS[turn % 3],
-                Box::new(move |rig| exercise(product, rig)),
-            );
+            for layout in LAYOUTS {
+                let op = products[pass].0;
+                let name =
+                    format!("{op} {} {batch} x {of:?} {variant:?} {layout:?}", name_of(estimator));
+                let run = move |rig: &mut Rig| {
+                    rig.device = rig.device.with_layout(layout);
+                    exercise(product, rig)
+                };
+                let values = batch * of.positions() * of.out_channels;
+                add("convolution", name, values, PLACEMENTS[turn % 3], Box::new(run));
+            }
         }
+    }
+    for (turn, (convolution, batch)) in geometries::convolutions().into_iter().take(14).enumerate()
+    {
+        let layout = LAYOUTS[turn % 2];
+        let run = move |rig: &mut Rig| {
+            rig.device = rig.device.with_layout(layout);
+            passes::forward_mean(rig, Some(convolution), [batch, 0, 0])
+        };
+        let values = batch * convolution.positions() * convolution.out_channels;
+        let name = format!("{batch} x {convolution:?} {layout:?}");
+        add("forward_mean", name, values, PLACEMENTS[turn % 3], Box::new(run));
+    }
+    let sizes = [[1, 1, 1], [1, 75, 530], [3, 20, 41], [0, 4, 4], [37, 401, 270]];
+    for (size @ [batch, outputs, _], placement) in
+        sizes.into_iter().zip(PLACEMENTS.into_iter().cycle())
+    {
+        let run = move |rig: &mut Rig| passes::forward_mean(rig, None, size);
+        add("forward_mean", format!("{size:?}"), batch * outputs, placement, Box::new(run));
     }
     for (pooling, placement) in
         geometries::poolings().into_iter().zip(PLACEMENTS.into_iter().cycle())

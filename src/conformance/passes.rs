@@ -4,11 +4,12 @@ use super::rig::{Rig, Slot, Tolerance};
 use super::state::{LayerState, State};
 use super::{Failure, NOISE};
 use crate::ops::{
-    Distribution, Divergence, FillNoise, Gather, Kl, KlBackward, Operands, OutputNoise, Posterior,
-    Prepare, PrepareBackward, Prior, SampleWeights, Score, Update, UpdatePosterior, Variance,
+    Convolution, Distribution, Divergence, FillNoise, ForwardMean, Gather, Kl, KlBackward,
+    Operands, OutputNoise, Posterior, Prepare, PrepareBackward, Prior, SampleWeights, Score,
+    Update, UpdatePosterior, Variance,
 };
 use crate::reference::Matrix;
-use crate::{DType, Loss, Result, Rule, Step, Threshold};
+use crate::{Activation, DType, Loss, Result, Rule, Step, Threshold};
 
 pub(super) type Pass = fn(&mut Rig, [usize; 2]) -> Result<(), Failure>;
 
@@ -306,4 +307,39 @@ fn score(rig: &mut Rig, [rows, cols]: [usize; 2]) -> Result<(), Failure> {
         }
     }
     Ok(())
+}
+
+/// A convolution sets all sizes but the batch's.
+pub(super) fn forward_mean(
+    rig: &mut Rig,
+    convolution: Option<Convolution>,
+    [batch, outputs, inputs]: [usize; 3],
+) -> Result<(), Failure> {
+    let geometry = convolution.unwrap_or(Convolution::linear(inputs, outputs));
+    let shape @ [channels, depth] = geometry.weights();
+    // Each weight lies far from the threshold, on a random side of it.
+    let size = (depth as f64).powf(-0.5);
+    let theta = rig.normals(shape, size).map(|theta| theta + 0.01 * size * theta.signum());
+    let theta = rig.place(DType::F32, &theta)?;
+    let log_sigma2 = rig.integers(shape, 0..2).map(|is_kept| 10.0 - 50.0 * is_kept);
+    let log_sigma2 = rig.place(DType::F32, &log_sigma2)?;
+    let x = rig.normals([batch, geometry.input.iter().product()], 1.0);
+    let x = rig.place(rig.dtype(), &x)?;
+    let bias = normals(rig, [1, channels])?;
+    let mut w = rig.blank(rig.dtype(), shape)?;
+    let mut s = rig.blank(rig.noise_dtype(), shape)?;
+    let mut y = rig.blank(DType::F32, [batch, geometry.output().iter().product()])?;
+    rig.device.forward_mean(ForwardMean {
+        weights: Prepare {
+            posterior: Posterior::free(theta.view(), log_sigma2.view()),
+            mask: Some(Threshold::default()),
+            operands: Operands { w: w.view_mut(), s: s.view_mut() },
+        },
+        convolution,
+        x: x.view(),
+        bias: Some(bias.view()),
+        activation: Activation::Relu,
+        y: y.view_mut(),
+    })?;
+    rig.collect("y", &y, Tolerance::Product)
 }

@@ -4,7 +4,7 @@ use super::Failure;
 use super::passes::normals;
 use super::rig::{Rig, Slot, Tolerance};
 use crate::nn::Connection;
-use crate::ops::{Convolution, Pooling, SparseForward, SparseLayer, Window};
+use crate::ops::{Convolution, ImageLayout, Pooling, SparseForward, SparseLayer, Window};
 use crate::reference::Matrix;
 use crate::{Activation, DType, Result, Spec};
 
@@ -19,6 +19,7 @@ pub(super) struct Chain {
     per_row: i32,
     /// Whether indices and offsets run past their ranges.
     corrupt: bool,
+    layout: ImageLayout,
 }
 
 pub(super) fn chains() -> Vec<Chain> {
@@ -31,6 +32,7 @@ pub(super) fn chains() -> Vec<Chain> {
         layers,
         per_row,
         corrupt: false,
+        layout: ImageLayout::ChannelsFirst,
     };
     let mut all: Vec<_> = [0, 1, 2, 5, 13, 32, 100]
         .map(|batch| chain(batch, Some(90), linear(&[41, 19, 7, 9, 3]), 6))
@@ -59,6 +61,27 @@ pub(super) fn chains() -> Vec<Chain> {
             corrupt: turn % 10 == 8,
             ..chain([1, 3, 9, 34][turn / 2 % 4], None, layers, 3)
         });
+    }
+    // Lone layers, as the parts of a larger network are.
+    let plain =
+        |input, out_channels, window| Convolution { input, out_channels, window, groups: 1 };
+    let padded = Window { padding: [1; 2], ..Window::square(3, 1) };
+    let large = [
+        (Convolution::linear(700, 150), 1),
+        (Convolution::linear(700, 150), 19),
+        (Convolution::linear(300, 270), 130),
+        (plain([130, 7, 7], 40, padded), 3),
+        (plain([24, 30, 29], 20, padded), 1),
+        (plain([40, 15, 14], 36, Window { stride: [2; 2], ..padded }), 2),
+        (plain([150, 9, 10], 50, Window::square(1, 2)), 2),
+        (plain([150, 9, 10], 50, Window::square(1, 1)), 3),
+    ];
+    let random = super::geometries::convolutions().into_iter().skip(1).step_by(3);
+    for (turn, (convolution, batch)) in large.into_iter().chain(random).enumerate() {
+        for layout in super::LAYOUTS {
+            let lone = chain(batch, None, vec![(convolution, None)], 12);
+            all.push(Chain { layout, corrupt: turn % 5 == 3, ..lone });
+        }
     }
     all
 }
@@ -129,7 +152,7 @@ impl Chain {
             [self.batch, (2 * widths.iter().max().unwrap_or(&0)).next_multiple_of(16)],
         )?;
         let inputs = self.picks_from.map(|_| inputs.view());
-        rig.device.sparse_forward(SparseForward {
+        rig.device.with_layout(self.layout).sparse_forward(SparseForward {
             x: x.view(),
             inputs,
             layers: &layers,

@@ -5,16 +5,18 @@ use super::rig::{Rig, Slot, Tolerance};
 use super::{Failure, NOISE};
 use crate::ops::{
     Activate, ActivateBackward, AveragePool, AveragePoolBackward, Convert, Dropout,
-    DropoutBackward, Mask, MaxPool, MaxPoolBackward, Pooling, SampleOutputs, Sum, Window,
+    DropoutBackward, Mask, MaxPool, MaxPoolBackward, Pooling, SampleOutputs, Sum, TransposeRows,
+    Window,
 };
 use crate::{Activation, DType, Result};
 
-pub(super) const ALL: [(&str, Pass); 5] = [
+pub(super) const ALL: [(&str, Pass); 6] = [
     ("activate", activate),
     ("dropout", dropout),
     ("sample_outputs", sample_outputs),
     ("sum", sum),
     ("convert", convert),
+    ("transpose_rows", transpose_rows),
 ];
 
 fn integers(rig: &mut Rig, shape: [usize; 2]) -> Result<Slot> {
@@ -171,4 +173,16 @@ fn convert(rig: &mut Rig, shape: [usize; 2]) -> Result<(), Failure> {
     let mut to = rig.blank(rig.dtype(), shape)?;
     rig.device.convert(Convert { from: from.view(), to: to.view_mut() })?;
     rig.collect("to", &to, Tolerance::Exact)
+}
+
+/// Three images, each of this shape.
+fn transpose_rows(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(), Failure> {
+    let images = [if rows * cols > 20_000 { 1 } else { 3 }, rows * cols];
+    let from = integers(rig, images)?;
+    for dtype in [rig.dtype(), DType::F32].into_iter().take(images[0]) {
+        let mut to = rig.blank(dtype, images)?;
+        rig.device.transpose_rows(TransposeRows { shape, from: from.view(), to: to.view_mut() })?;
+        rig.collect("to", &to, Tolerance::Exact)?;
+    }
+    Ok(())
 }

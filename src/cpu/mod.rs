@@ -35,7 +35,7 @@ use fearless_simd::Level;
 pub use level::SimdLevel;
 
 use crate::error::require;
-use crate::ops::{self, Backend};
+use crate::ops::{self, Backend, ForwardMean, Mode};
 use crate::{Error, Precision, Result};
 use pool::Pool;
 
@@ -76,7 +76,7 @@ impl Cpu {
 /// Each op is written beside its kernels, and has one precision.
 macro_rules! run_each {
     ($($name:ident($arguments:ident) by $method:ident;)+) => {
-        $(fn $name(&self, op: ops::$arguments<'_>, _: Precision) -> Result<()> {
+        $(fn $name(&self, op: ops::$arguments<'_>, _: Mode) -> Result<()> {
             self.$method(op)
         })+
     };
@@ -98,6 +98,10 @@ impl Backend for Cpu {
 
     fn precisions(&self) -> &'static [Precision] {
         &[Precision::F32]
+    }
+
+    fn forward_mean(&self, op: ForwardMean<'_>, mode: Mode) -> Result<()> {
+        op.in_two_passes(self, mode)
     }
 
     run_each! {
@@ -124,6 +128,7 @@ impl Backend for Cpu {
         max_pool_backward(MaxPoolBackward) by run_max_pool_backward;
         sum(Sum) by run_sum;
         convert(Convert) by run_convert;
+        transpose_rows(TransposeRows) by run_transpose_rows;
         sparse_forward(SparseForward) by run_sparse_forward;
         gather(Gather) by run_gather;
         score(Score) by run_score;

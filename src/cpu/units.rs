@@ -9,9 +9,12 @@ use super::lanes::{Lanes, for_lanes, keep, load, store};
 use super::math::{activate, activate_backward, exp_scaled, zero_where};
 use super::noise::{TILE, fill_tile};
 use super::tiling::{COPY_WORK, NOISE_WORK};
-use crate::ops::{Convert, Dropout, DropoutBackward, Mask, SampleOutputs, Sum, VARIANCE_FLOOR};
+use super::transpose::transpose;
+use crate::ops::{
+    Convert, Dropout, DropoutBackward, Mask, SampleOutputs, Sum, TransposeRows, VARIANCE_FLOOR,
+};
 use crate::tensor::Tile;
-use crate::{Activation, Noise, Result, View};
+use crate::{Activation, Noise, Result, View, ViewMut};
 
 /// The sums that one pass over the rows keeps at a time.
 const SUMS_AT_ONCE: usize = 256;
@@ -152,6 +155,16 @@ impl Cpu {
                 }
                 tile.out.row::<f32>(i).iter_mut().zip(sums).for_each(|(out, sum)| *out = *sum as f32);
             }
+            Ok(())
+        })
+    }
+
+    pub(super) fn run_transpose_rows(&self, op: TransposeRows<'_>) -> Result<()> {
+        let [rows, cols] = op.shape;
+        self.for_rows(op.from.shape(), COPY_WORK, op.to, |row, to| {
+            let from = View::with_pitch(op.from.row(row), [rows, cols], cols);
+            let to = ViewMut::with_pitch(to, [cols, rows], rows);
+            dispatch!(self.level, simd => transpose::<_, false>(simd, from, to));
             Ok(())
         })
     }

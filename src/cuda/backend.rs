@@ -11,9 +11,10 @@ use super::params::{
 use super::{Cuda, plan};
 use crate::ops::{
     Activate, ActivateBackward, AveragePool, AveragePoolBackward, Backend, BackwardInput,
-    BackwardUpdate, BackwardWeight, Convert, Dropout, DropoutBackward, FillNoise, Forward, Gather,
-    Kl, KlBackward, Loss, Mask, MaxPool, MaxPoolBackward, Pooling, Prepare, PrepareBackward,
-    SampleOutputs, SampleWeights, Score, SparseForward, Sum, Update, UpdatePosterior,
+    BackwardUpdate, BackwardWeight, Convert, Dropout, DropoutBackward, FillNoise, Forward,
+    ForwardMean, Gather, Kl, KlBackward, Loss, Mask, MaxPool, MaxPoolBackward, Mode, Pooling,
+    Prepare, PrepareBackward, SampleOutputs, SampleWeights, Score, SparseForward, Sum,
+    TransposeRows, Update, UpdatePosterior,
 };
 use crate::tensor::{Buffer, Location};
 use crate::{Activation, Precision, Result, View, ViewMut};
@@ -89,7 +90,7 @@ impl Backend for Cuda {
         if self.graphs { self.queue.end_graph() } else { Ok(()) }
     }
 
-    fn prepare(&self, op: Prepare<'_>, _: Precision) -> Result<()> {
+    fn prepare(&self, op: Prepare<'_>, _: Mode) -> Result<()> {
         let params = PosteriorParams::new(
             op.posterior,
             op.mask,
@@ -99,28 +100,32 @@ impl Backend for Cuda {
         self.strided(entry, octets(params.theta), params)
     }
 
-    fn prepare_backward(&self, op: PrepareBackward<'_>, _: Precision) -> Result<()> {
+    fn prepare_backward(&self, op: PrepareBackward<'_>, _: Mode) -> Result<()> {
         let gradients = [op.d_theta.into(), op.d_spread.into()];
         let params = PosteriorParams::new(op.posterior, op.mask, gradients);
         let entry = operand_kernels(op.posterior.variance).prepare_backward;
         self.strided(entry, octets(params.theta), params)
     }
 
-    fn forward(&self, op: Forward<'_>, precision: Precision) -> Result<()> {
+    fn forward(&self, op: Forward<'_>, Mode { precision, .. }: Mode) -> Result<()> {
         match op.convolution {
             Some(convolution) => self.convolve(convolution, op, precision),
             None => self.launch_forward(op, precision),
         }
     }
 
-    fn backward_input(&self, op: BackwardInput<'_>, precision: Precision) -> Result<()> {
+    fn forward_mean(&self, op: ForwardMean<'_>, mode: Mode) -> Result<()> {
+        op.in_two_passes(self, mode)
+    }
+
+    fn backward_input(&self, op: BackwardInput<'_>, Mode { precision, .. }: Mode) -> Result<()> {
         match op.convolution {
             Some(convolution) => self.convolve_back(convolution, op, precision),
             None => self.launch_backward_input(op, precision),
         }
     }
 
-    fn backward_weight(&self, op: BackwardWeight<'_>, precision: Precision) -> Result<()> {
+    fn backward_weight(&self, op: BackwardWeight<'_>, Mode { precision, .. }: Mode) -> Result<()> {
         if let Some(convolution) = op.convolution {
             return self.correlate(convolution, op, precision);
         }
@@ -145,7 +150,7 @@ impl Backend for Cuda {
         )
     }
 
-    fn backward_update(&self, op: BackwardUpdate<'_>, precision: Precision) -> Result<()> {
+    fn backward_update(&self, op: BackwardUpdate<'_>, Mode { precision, .. }: Mode) -> Result<()> {
         let [g, x, s] = [op.g, op.x, op.s()?].map(Matrix::from);
         let update = self.posterior_step(op.update);
         let bias = op.bias.map(Into::into).unwrap_or_default();
@@ -157,7 +162,7 @@ impl Backend for Cuda {
         )
     }
 
-    fn kl(&self, op: Kl<'_>, _: Precision) -> Result<()> {
+    fn kl(&self, op: Kl<'_>, _: Mode) -> Result<()> {
         let posterior = PosteriorParams::of_divergence(op.divergence, op.mask, Default::default());
         // One block per row of the workspace, or as few as the weights need.
         let block = plan::BLOCK_THREADS as usize;
@@ -168,7 +173,7 @@ impl Backend for Cuda {
         self.strided(entries::KL_TOTALS, block, params)
     }
 
-    fn kl_backward(&self, op: KlBackward<'_>, _: Precision) -> Result<()> {
+    fn kl_backward(&self, op: KlBackward<'_>, _: Mode) -> Result<()> {
         let mut params = PosteriorParams::of_divergence(
             op.divergence,
             None,
@@ -179,7 +184,7 @@ impl Backend for Cuda {
         self.strided(kl_kernels(&op.divergence).backward, octets(params.theta), params)
     }
 
-    fn update(&self, op: Update<'_>, _: Precision) -> Result<()> {
+    fn update(&self, op: Update<'_>, _: Mode) -> Result<()> {
         let params = UpdateParams {
             parameter: op.parameter.into(),
             gradient: op.gradient.into(),
@@ -190,7 +195,7 @@ impl Backend for Cuda {
         self.strided(entries::UPDATE, quads(params.parameter.value), params)
     }
 
-    fn update_posterior(&self, op: UpdatePosterior<'_>, _: Precision) -> Result<()> {
+    fn update_posterior(&self, op: UpdatePosterior<'_>, _: Mode) -> Result<()> {
         let params = UpdatePosteriorParams {
             d_theta: op.d_theta.into(),
             d_log_sigma2: op.d_log_sigma2.into(),
@@ -199,7 +204,7 @@ impl Backend for Cuda {
         self.strided(entries::UPDATE_POSTERIOR, octets(params.d_theta), params)
     }
 
-    fn sample_weights(&self, op: SampleWeights<'_>, _: Precision) -> Result<()> {
+    fn sample_weights(&self, op: SampleWeights<'_>, _: Mode) -> Result<()> {
         let w = op.w.into();
         let s = op.s.into();
         let noise = self.noise(op.noise);
@@ -208,7 +213,7 @@ impl Backend for Cuda {
         self.strided(entries::SAMPLE_WEIGHTS, spaced_octets(s), params)
     }
 
-    fn sample_outputs(&self, op: SampleOutputs<'_>, _: Precision) -> Result<()> {
+    fn sample_outputs(&self, op: SampleOutputs<'_>, _: Mode) -> Result<()> {
         let noise = self.noise(op.noise);
         let activation = op.activation as u32;
         let params = SampleOutputsParams {
@@ -222,23 +227,23 @@ impl Backend for Cuda {
         self.strided(entries::SAMPLE_OUTPUTS, spaced_octets(params.y), params)
     }
 
-    fn fill_noise(&self, op: FillNoise<'_>, _: Precision) -> Result<()> {
+    fn fill_noise(&self, op: FillNoise<'_>, _: Mode) -> Result<()> {
         let noise = self.noise(op.noise);
         let distribution = op.distribution as u32;
         let params = NoiseParams { out: op.out.into(), noise, distribution, padding: 0 };
         self.strided(entries::FILL_NOISE, spaced_octets(params.out), params)
     }
 
-    fn dropout(&self, op: Dropout<'_>, precision: Precision) -> Result<()> {
+    fn dropout(&self, op: Dropout<'_>, mode: Mode) -> Result<()> {
         let Dropout { mask, noise, x, y } = op;
         let input_activation = Activation::Identity;
         self.dropout_backward(
             DropoutBackward { mask, noise, x, input_activation, g: x, dx: y, shares: None },
-            precision,
+            mode,
         )
     }
 
-    fn dropout_backward(&self, op: DropoutBackward<'_>, _: Precision) -> Result<()> {
+    fn dropout_backward(&self, op: DropoutBackward<'_>, _: Mode) -> Result<()> {
         let mut params = DropoutParams {
             values: op.g.into(),
             out: op.dx.into(),
@@ -258,60 +263,64 @@ impl Backend for Cuda {
         self.strided(entries::DROPOUT, spaced_octets(params.out), params)
     }
 
-    fn activate(&self, op: Activate<'_>, _: Precision) -> Result<()> {
+    fn activate(&self, op: Activate<'_>, _: Mode) -> Result<()> {
         let params = activate_params(op.activation, op.x, None, op.y);
         self.strided(entries::ACTIVATE_ALONE, spaced_octets(params.out), params)
     }
 
-    fn activate_backward(&self, op: ActivateBackward<'_>, _: Precision) -> Result<()> {
+    fn activate_backward(&self, op: ActivateBackward<'_>, _: Mode) -> Result<()> {
         let params = activate_params(op.activation, op.x, Some(op.g), op.dx);
         self.strided(entries::ACTIVATE_ALONE, spaced_octets(params.out), params)
     }
 
-    fn average_pool(&self, op: AveragePool<'_>, _: Precision) -> Result<()> {
+    fn average_pool(&self, op: AveragePool<'_>, _: Mode) -> Result<()> {
         let params = pool_params(op.pooling, [op.x.into(), Matrix::default(), op.y.into()]);
         self.strided(entries::AVERAGE_POOL, elements(params.out), params)
     }
 
-    fn average_pool_backward(&self, op: AveragePoolBackward<'_>, _: Precision) -> Result<()> {
+    fn average_pool_backward(&self, op: AveragePoolBackward<'_>, _: Mode) -> Result<()> {
         let params = pool_params(op.pooling, [Matrix::default(), op.g.into(), op.dx.into()]);
         self.strided(entries::AVERAGE_POOL_BACKWARD, elements(params.out), params)
     }
 
-    fn max_pool(&self, op: MaxPool<'_>, _: Precision) -> Result<()> {
+    fn max_pool(&self, op: MaxPool<'_>, _: Mode) -> Result<()> {
         let params = pool_params(op.pooling, [op.x.into(), Matrix::default(), op.y.into()]);
         self.strided(entries::MAX_POOL, elements(params.out), params)
     }
 
-    fn max_pool_backward(&self, op: MaxPoolBackward<'_>, _: Precision) -> Result<()> {
+    fn max_pool_backward(&self, op: MaxPoolBackward<'_>, _: Mode) -> Result<()> {
         let params = pool_params(op.pooling, [op.x.into(), op.g.into(), op.dx.into()]);
         self.strided(entries::MAX_POOL_BACKWARD, elements(params.out), params)
     }
 
-    fn sum(&self, op: Sum<'_>, _: Precision) -> Result<()> {
+    fn sum(&self, op: Sum<'_>, _: Mode) -> Result<()> {
         let params =
             SumParams { values: op.values.into(), factors: op.factors.into(), out: op.out.into() };
         self.strided(entries::SUM, elements(params.out).saturating_mul(32), params)
     }
 
-    fn convert(&self, op: Convert<'_>, _: Precision) -> Result<()> {
+    fn convert(&self, op: Convert<'_>, _: Mode) -> Result<()> {
         let params =
             SumParams { values: op.from.into(), factors: Matrix::default(), out: op.to.into() };
         self.strided(entries::CONVERT, elements(params.out), params)
     }
 
-    fn sparse_forward(&self, op: SparseForward<'_>, _: Precision) -> Result<()> {
+    fn transpose_rows(&self, _: TransposeRows<'_>, _: Mode) -> Result<()> {
+        todo!()
+    }
+
+    fn sparse_forward(&self, op: SparseForward<'_>, _: Mode) -> Result<()> {
         self.launch_sparse(op)
     }
 
-    fn gather(&self, op: Gather<'_>, _: Precision) -> Result<()> {
+    fn gather(&self, op: Gather<'_>, _: Mode) -> Result<()> {
         let [source, indices, offset, scale] =
             [op.source, op.indices, op.offset, op.scale].map(Matrix::from);
         let params = GatherParams { source, indices, offset, scale, out: op.out.into() };
         self.strided(entries::GATHER, elements(params.out), params)
     }
 
-    fn score(&self, op: Score<'_>, _: Precision) -> Result<()> {
+    fn score(&self, op: Score<'_>, _: Mode) -> Result<()> {
         let (factor, gradient) = op.gradient.unzip();
         let (log_variance, shares) =
             op.noise.map(|noise| (noise.log_variance, noise.shares)).unzip();

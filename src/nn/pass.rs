@@ -97,6 +97,16 @@ impl<'a> Pass<'a> {
         self.kept_operands.unwrap_or(made).or_theta(self.parameters.theta)
     }
 
+    /// The same, once those that there is `room` for have been made.
+    pub(super) fn make_operands<'b>(
+        &'b self,
+        mut room: Prepared<ViewMut<'b>>,
+    ) -> Result<OperandViews<'b>> {
+        let lent = room.as_mut().map(ViewMut::reborrow);
+        lent.fill(self.device, self.spec, self.parameters, self.pruning())?;
+        Ok(self.operands(room.map(ViewMut::into_view)))
+    }
+
     /// The threshold from which this pass leaves a weight out of its mean.
     pub(super) fn pruning(&self) -> Option<Threshold> {
         self.spec.mask(self.sampling.is_some())

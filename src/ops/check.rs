@@ -8,6 +8,7 @@ pub(super) struct Checker {
     pub op: &'static str,
     pub location: Location,
     pub precision: Precision,
+    pub layout: super::ImageLayout,
 }
 
 /// An operand that has passed its type check, and whose shape the others are held to.
@@ -87,6 +88,13 @@ impl Checker {
             DType::F32 => self.f32(name, layout),
             narrow => self.typed(name, layout, &[narrow, DType::F32]),
         }
+    }
+
+    /// For what knows only one layout.
+    pub(super) fn channels_first(&self, what: &str) -> Result<()> {
+        let is_first = self.layout == super::ImageLayout::ChannelsFirst;
+        crate::error::require!(is_first, "{}: {what} needs the channels first", self.op);
+        Ok(())
     }
 
     /// An activation that an op applies or differentiates in its epilogue.

@@ -1,7 +1,8 @@
 //! Where convolutions and pooling look.
 //!
-//! A batch of images is a matrix with one image a row, laid out [channels, height, width] as in
-//! PyTorch. Flattening one therefore changes nothing.
+//! A batch of images is a matrix with one image a row, by default laid out [channels, height, width]
+//! as in PyTorch. Flattening one therefore changes nothing. [`ImageLayout`](super::ImageLayout) has the
+//! other order.
 
 use serde::{Deserialize, Serialize};
 

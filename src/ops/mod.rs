@@ -25,6 +25,7 @@ mod activate;
 mod batch;
 mod check;
 mod geometry;
+mod layout;
 mod optimise;
 mod pool;
 mod products;
@@ -41,10 +42,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 pub use activate::{Activate, ActivateBackward};
 pub use batch::{Gather, Loss, OutputNoise, Score};
 pub use geometry::{Convolution, MAX_WINDOW, Pooling, Window};
+pub use layout::{ImageLayout, Mode, TransposeRows};
 pub use optimise::{Parameter, PosteriorStep, Update, UpdatePosterior};
 pub use pool::{AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward};
 pub use products::{
-    BackwardInput, BackwardUpdate, BackwardWeight, Flipout, Forward, PerExample, Sample, Sampled,
+    BackwardInput, BackwardUpdate, BackwardWeight, Flipout, Forward, ForwardMean, PerExample,
+    Sample, Sampled,
 };
 pub use random::{Distribution, FillNoise, SampleOutputs, SampleWeights};
 pub(crate) use settings::Coefficients;
@@ -76,7 +79,7 @@ pub(crate) const KL_BOUND: f64 = 0.635_181_42;
 #[derive(Clone)]
 pub struct Device {
     backend: Arc<dyn Backend>,
-    precision: Precision,
+    mode: Mode,
     tensor_bytes: Arc<AtomicUsize>,
 }
 
@@ -124,16 +127,15 @@ macro_rules! ops {
                 Ok(())
             }
 
-            $($(#[$doc])* fn $name(&self, op: $arguments<'_>, precision: Precision) -> Result<()>;)+
+            $($(#[$doc])* fn $name(&self, op: $arguments<'_>, mode: Mode) -> Result<()>;)+
         }
 
         impl Device {
             $($(#[$doc])*
             pub fn $name(&self, op: $arguments<'_>) -> Result<()> {
-                let location = self.location();
-let precision = self.precision;
-                op.check(&Checker { op: stringify!($name), location, precision })?;
-                self.backend.$name(op, precision)
+                let Mode { precision, layout } = self.mode;
+                op.check(&Checker { op: stringify!($name), location: self.location(), precision, layout })?;
+                self.backend.$name(op, self.mode)
             })+
         }
     };
@@ -146,6 +148,8 @@ ops! {
     prepare_backward(PrepareBackward);
     /// A layer's output, with its noise, bias and activation.
     forward(Forward);
+    /// The output of a layer's pruned mean, straight from its parameters.
+    forward_mean(ForwardMean);
     /// The gradient of a layer's input.
     backward_input(BackwardInput);
     /// The gradients of a layer's operands and bias.
@@ -186,6 +190,8 @@ ops! {
     sum(Sum);
     /// A copy in another type.
     convert(Convert);
+    /// A copy in the other image layout.
+    transpose_rows(TransposeRows);
     /// The output of pruned layers.
     sparse_forward(SparseForward);
     /// Builds a batch from rows of a data set.
@@ -197,19 +203,31 @@ ops! {
 impl Device {
     /// Wraps a back end, at precision f32.
     pub fn new(backend: impl Backend + 'static) -> Self {
-        Self { backend: Arc::new(backend), precision: Precision::F32, tensor_bytes: Arc::default() }
+        Self { backend: Arc::new(backend), mode: Mode::default(), tensor_bytes: Arc::default() }
     }
 
     /// The same device at another of its [`precisions`](Self::precisions).
     pub fn with_precision(&self, precision: Precision) -> Result<Self> {
         let supported = self.precisions().contains(&precision);
         require!(supported, "the {} back end does not compute in {precision}", self.name());
-        Ok(Self { precision, ..self.clone() })
+        Ok(Self { mode: Mode { precision, ..self.mode }, ..self.clone() })
+    }
+
+    /// The same device for convolutions whose images and weights all have this layout. The products,
+    /// a lone sparse layer, and so a [`Pass`](crate::nn::Pass), follow it. Pooling and learned masks
+    /// refuse channels last, and so do the models that own their tensors.
+    pub fn with_layout(&self, layout: ImageLayout) -> Self {
+        Self { mode: Mode { layout, ..self.mode }, ..self.clone() }
+    }
+
+    /// The layout of convolutions' images and weights.
+    pub fn layout(&self) -> ImageLayout {
+        self.mode.layout
     }
 
     /// The precision of the matrix products.
     pub fn precision(&self) -> Precision {
-        self.precision
+        self.mode.precision
     }
 
     /// The precisions that the back end offers.
@@ -299,6 +317,6 @@ impl Device {
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Device({}, {})", self.name(), self.precision)
+        write!(f, "Device({}, {})", self.name(), self.precision())
     }
 }

@@ -4,7 +4,8 @@ use super::check::{Checker, Extent, Operand};
 use super::geometry::Pooling;
 use crate::{Result, View, ViewMut};
 
-fn check_pooling(pooling: Pooling, x: Operand, y: Operand) -> Result<()> {
+fn check_pooling(check: &Checker, pooling: Pooling, x: Operand, y: Operand) -> Result<()> {
+    check.channels_first("pooling")?;
     pooling.check()?;
     x.has_cols(Extent::fixed(pooling.input.iter().product()))?;
     y.is(x.rows(), Extent::fixed(pooling.output().iter().product())).map(drop)
@@ -25,7 +26,7 @@ impl MaxPool<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
         let x = check.output("x", self.x.layout())?;
         let y = check.output("y", self.y.layout())?;
-        check_pooling(self.pooling, x, y)
+        check_pooling(check, self.pooling, x, y)
     }
 }
 
@@ -47,7 +48,7 @@ impl MaxPoolBackward<'_> {
         let x = check.output("x", self.x.layout())?;
         let g = check.output("g", self.g.layout())?;
         check.output("dx", self.dx.layout())?.is_like(x)?;
-        check_pooling(self.pooling, x, g)
+        check_pooling(check, self.pooling, x, g)
     }
 }
 
@@ -66,7 +67,7 @@ impl AveragePool<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
         self.pooling.check_for_averaging()?;
         let x = check.output("x", self.x.layout())?;
-        check_pooling(self.pooling, x, check.output("y", self.y.layout())?)
+        check_pooling(check, self.pooling, x, check.output("y", self.y.layout())?)
     }
 }
 
@@ -85,6 +86,6 @@ impl AveragePoolBackward<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
         self.pooling.check_for_averaging()?;
         let dx = check.output("dx", self.dx.layout())?;
-        check_pooling(self.pooling, dx, check.output("g", self.g.layout())?)
+        check_pooling(check, self.pooling, dx, check.output("g", self.g.layout())?)
     }
 }

@@ -12,6 +12,7 @@
 use super::check::{Checker, Extent, Operand};
 use super::geometry::Convolution;
 use super::optimise::{Parameter, PosteriorStep};
+use super::{Backend, Mode, Operands, Prepare};
 use crate::error::require;
 use crate::{Activation, MAX_DIMENSION, Noise, Result, View, ViewMut};
 
@@ -198,6 +199,51 @@ impl Forward<'_> {
             Some(Sample::PerExample(each)) => layer.per_example(check, *each),
             None => Ok(()),
         }
+    }
+}
+
+/// [`Prepare`] and then [`Forward`] with no noise, for a caller that does not keep the operands. A back
+/// end may prune the weights as it multiplies them, and never store them.
+#[derive(Debug)]
+pub struct ForwardMean<'a> {
+    /// The weights and their threshold. What its operands hold afterwards is unspecified.
+    pub weights: Prepare<'a>,
+    /// As in [`Forward`].
+    pub convolution: Option<Convolution>,
+    /// As in [`Forward`].
+    pub x: View<'a>,
+    /// As in [`Forward`].
+    pub bias: Option<View<'a>>,
+    /// As in [`Forward`].
+    pub activation: Activation,
+    /// As in [`Forward`].
+    pub y: ViewMut<'a>,
+}
+
+impl ForwardMean<'_> {
+    /// Runs it as the two ops that it stands for, as any back end may.
+    pub fn in_two_passes(self, backend: &impl Backend, mode: Mode) -> Result<()> {
+        let Self { weights, convolution, x, bias, activation, y } = self;
+        let Operands { mut w, s } = weights.operands;
+        let operands = Operands { w: w.reborrow(), s };
+        backend.prepare(
+            Prepare { posterior: weights.posterior, mask: weights.mask, operands },
+            mode,
+        )?;
+        let w = w.view();
+        backend.forward(Forward { convolution, x, w, bias, sample: None, activation, y }, mode)
+    }
+
+    pub(super) fn check(&self, check: &Checker) -> Result<()> {
+        check.fusable(self.activation)?;
+        self.weights.check(check)?;
+        let w = check.input("w", self.weights.operands.w.layout())?;
+        let x = check.input("x", self.x.layout())?;
+        Layer::new(check, self.convolution, [x, w, check.output("y", self.y.layout())?])?;
+        if let Some(bias) = &self.bias {
+            check.f32("bias", bias.layout())?.is_vector(w.rows())?;
+        }
+        Ok(())
     }
 }
 

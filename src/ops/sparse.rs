@@ -15,7 +15,8 @@ pub struct SparseLayer<'a> {
     pub convolution: Convolution,
     /// Where each row's weights start, and where the last one's end: u32, 1×(N + 1).
     pub offsets: View<'a>,
-    /// Each weight's column: u32, with one row.
+    /// Each weight's column: u32, with one row. Columns count with the channels first, whatever the
+    /// layout of the images.
     pub columns: View<'a>,
     /// Each weight's value.
     pub values: View<'a>,
@@ -75,6 +76,9 @@ impl SparseForward<'_> {
             check.op,
             Self::MAX_LAYERS
         );
+        if self.inputs.is_some() || !matches!(self.layers, [SparseLayer { pool: None, .. }]) {
+            check.channels_first("anything but one layer with no picks and no pooling")?;
+        }
         let indices = |name, view: &View<'_>| {
             check.typed(name, view.layout(), &[DType::U32])?.has_rows(Extent::fixed(1))
         };

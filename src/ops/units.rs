@@ -42,6 +42,7 @@ impl Mask<'_> {
         match *self {
             Self::Binary { rate } | Self::Gaussian { rate } => check_rate(rate)?,
             Self::Learned { log_alpha } => {
+                check.channels_first("a learned mask")?;
                 check
                     .f32("log_alpha", log_alpha.layout())?
                     .has_rows(Extent::fixed(1))?

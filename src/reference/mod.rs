@@ -18,9 +18,9 @@ use products::Map;
 use crate::ops::{
     Activate, ActivateBackward, AveragePool, AveragePoolBackward, Backend, BackwardInput,
     BackwardUpdate, BackwardWeight, Convert, Distribution, Dropout, DropoutBackward, FLUSH_BELOW,
-    FillNoise, Forward, Gather, Kl, KlBackward, MaxPool, MaxPoolBackward, Parameter, Posterior,
-    PosteriorStep, Prepare, PrepareBackward, Prior, SampleOutputs, SampleWeights, Score,
-    SparseForward, Sum, Update, UpdatePosterior,
+    FillNoise, Forward, ForwardMean, Gather, Kl, KlBackward, MaxPool, MaxPoolBackward, Mode,
+    Parameter, Posterior, PosteriorStep, Prepare, PrepareBackward, Prior, SampleOutputs,
+    SampleWeights, Score, SparseForward, Sum, TransposeRows, Update, UpdatePosterior,
 };
 use crate::{Precision, Result, Step, ViewMut};
 
@@ -104,12 +104,12 @@ impl Backend for Reference {
         &Precision::ALL
     }
 
-    fn prepare(&self, op: Prepare<'_>, _: Precision) -> Result<()> {
+    fn prepare(&self, op: Prepare<'_>, _: Mode) -> Result<()> {
         prepare(op);
         Ok(())
     }
 
-    fn prepare_backward(&self, op: PrepareBackward<'_>, _: Precision) -> Result<()> {
+    fn prepare_backward(&self, op: PrepareBackward<'_>, _: Mode) -> Result<()> {
         let [dw, ds] = [op.d_theta.view(), op.d_spread.view()].map(Matrix::read);
         let [d_theta, d_spread] =
             for_weights(op.posterior, |weight, at| weight.chain(op.mask, [dw[at], ds[at]]));
@@ -118,18 +118,22 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn forward(&self, op: Forward<'_>, precision: Precision) -> Result<()> {
-        products::forward(op, precision);
+    fn forward(&self, op: Forward<'_>, mode: Mode) -> Result<()> {
+        products::forward(op, mode);
         Ok(())
     }
 
-    fn backward_input(&self, op: BackwardInput<'_>, precision: Precision) -> Result<()> {
-        products::backward_input(op, precision);
+    fn forward_mean(&self, op: ForwardMean<'_>, mode: Mode) -> Result<()> {
+        op.in_two_passes(self, mode)
+    }
+
+    fn backward_input(&self, op: BackwardInput<'_>, mode: Mode) -> Result<()> {
+        products::backward_input(op, mode);
         Ok(())
     }
 
-    fn backward_weight(&self, op: BackwardWeight<'_>, precision: Precision) -> Result<()> {
-        let map = Map { convolution: op.convolution, precision };
+    fn backward_weight(&self, op: BackwardWeight<'_>, mode: Mode) -> Result<()> {
+        let map = Map::new(op.convolution, mode);
         let gradients = products::weight_gradients([op.g, op.x, op.s], op.sampled, map);
         for (gradient, out) in gradients.iter().zip([Some(op.dw), op.ds, op.db]) {
             out.into_iter().for_each(|out| gradient.keep(out, op.accumulate));
@@ -137,8 +141,8 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn backward_update(&self, op: BackwardUpdate<'_>, precision: Precision) -> Result<()> {
-        let map = Map { convolution: None, precision };
+    fn backward_update(&self, op: BackwardUpdate<'_>, mode: Mode) -> Result<()> {
+        let map = Map::new(None, mode);
         let mask = op.update.mask;
         let [dw, ds, db] = products::weight_gradients([op.g, op.x, op.s()?], op.sampled, map);
         if let Some(bias) = op.bias {
@@ -148,7 +152,7 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn kl(&self, op: Kl<'_>, _: Precision) -> Result<()> {
+    fn kl(&self, op: Kl<'_>, _: Mode) -> Result<()> {
         let of = op.divergence;
         let factor = f64::from(op.divergence.factor);
         let terms = for_weights(of.posterior, |weight, _| {
@@ -158,7 +162,7 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn kl_backward(&self, op: KlBackward<'_>, _: Precision) -> Result<()> {
+    fn kl_backward(&self, op: KlBackward<'_>, _: Mode) -> Result<()> {
         let of = op.divergence;
         let [d_theta, d_spread] =
             for_weights(of.posterior, |weight, _| weight.kl_gradients(of.prior, of.factor.into()));
@@ -167,7 +171,7 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn update(&self, op: Update<'_>, _: Precision) -> Result<()> {
+    fn update(&self, op: Update<'_>, _: Mode) -> Result<()> {
         let decay = f64::from(op.weight_decay);
         let ceiling = f64::from(op.ceiling);
         let gradient = Matrix::read(op.gradient)
@@ -179,66 +183,66 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn update_posterior(&self, op: UpdatePosterior<'_>, _: Precision) -> Result<()> {
+    fn update_posterior(&self, op: UpdatePosterior<'_>, _: Mode) -> Result<()> {
         step_posterior(op.update, [op.d_theta, op.d_log_sigma2].map(Matrix::read), |_, given| {
             given
         });
         Ok(())
     }
 
-    fn dropout(&self, op: Dropout<'_>, _: Precision) -> Result<()> {
+    fn dropout(&self, op: Dropout<'_>, _: Mode) -> Result<()> {
         units::dropout(op);
         Ok(())
     }
 
-    fn dropout_backward(&self, op: DropoutBackward<'_>, _: Precision) -> Result<()> {
+    fn dropout_backward(&self, op: DropoutBackward<'_>, _: Mode) -> Result<()> {
         units::dropout_backward(op);
         Ok(())
     }
 
-    fn activate(&self, op: Activate<'_>, _: Precision) -> Result<()> {
+    fn activate(&self, op: Activate<'_>, _: Mode) -> Result<()> {
         units::activate(op);
         Ok(())
     }
 
-    fn activate_backward(&self, op: ActivateBackward<'_>, _: Precision) -> Result<()> {
+    fn activate_backward(&self, op: ActivateBackward<'_>, _: Mode) -> Result<()> {
         units::activate_backward(op);
         Ok(())
     }
 
-    fn average_pool(&self, op: AveragePool<'_>, _: Precision) -> Result<()> {
+    fn average_pool(&self, op: AveragePool<'_>, _: Mode) -> Result<()> {
         units::average_pool(op);
         Ok(())
     }
 
-    fn average_pool_backward(&self, op: AveragePoolBackward<'_>, _: Precision) -> Result<()> {
+    fn average_pool_backward(&self, op: AveragePoolBackward<'_>, _: Mode) -> Result<()> {
         units::average_pool_backward(op);
         Ok(())
     }
 
-    fn max_pool(&self, op: MaxPool<'_>, _: Precision) -> Result<()> {
+    fn max_pool(&self, op: MaxPool<'_>, _: Mode) -> Result<()> {
         units::max_pool(op);
         Ok(())
     }
 
-    fn max_pool_backward(&self, op: MaxPoolBackward<'_>, _: Precision) -> Result<()> {
+    fn max_pool_backward(&self, op: MaxPoolBackward<'_>, _: Mode) -> Result<()> {
         units::max_pool_backward(op);
         Ok(())
     }
 
-    fn sum(&self, op: Sum<'_>, _: Precision) -> Result<()> {
+    fn sum(&self, op: Sum<'_>, _: Mode) -> Result<()> {
         let values = Matrix::read(op.values);
         let terms = op.factors.map(|factors| values.zip(&Matrix::read(factors), |a, b| a * b));
         terms.unwrap_or(values).summed(op.out.shape()).write(op.out);
         Ok(())
     }
 
-    fn convert(&self, op: Convert<'_>, _: Precision) -> Result<()> {
+    fn convert(&self, op: Convert<'_>, _: Mode) -> Result<()> {
         Matrix::read(op.from).write(op.to);
         Ok(())
     }
 
-    fn sample_weights(&self, op: SampleWeights<'_>, _: Precision) -> Result<()> {
+    fn sample_weights(&self, op: SampleWeights<'_>, _: Mode) -> Result<()> {
         let w = op.w.map(Matrix::read);
         let s = Matrix::read(op.s);
         let mean = |i, j| w.as_ref().map_or(0.0, |w| w[[i, j]]);
@@ -248,7 +252,7 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn sample_outputs(&self, op: SampleOutputs<'_>, _: Precision) -> Result<()> {
+    fn sample_outputs(&self, op: SampleOutputs<'_>, _: Mode) -> Result<()> {
         let mean = Matrix::read(op.mean);
         let variance = op.variance.map(Matrix::read);
         fill(op.y, |i, j| {
@@ -261,7 +265,7 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn fill_noise(&self, op: FillNoise<'_>, _: Precision) -> Result<()> {
+    fn fill_noise(&self, op: FillNoise<'_>, _: Mode) -> Result<()> {
         fill(op.out, |i, j| match op.distribution {
             Distribution::Normal => formulas::normal(op.noise, i, j),
             Distribution::Sign => formulas::sign(op.noise, i, j),
@@ -269,12 +273,19 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn sparse_forward(&self, op: SparseForward<'_>, _: Precision) -> Result<()> {
-        sparse::forward(op);
+    fn transpose_rows(&self, op: TransposeRows<'_>, _: Mode) -> Result<()> {
+        let from = Matrix::read(op.from);
+        let [rows, cols] = op.shape;
+        fill(op.to, |i, j| from[[i, j % rows * cols + j / rows]]);
         Ok(())
     }
 
-    fn gather(&self, op: Gather<'_>, _: Precision) -> Result<()> {
+    fn sparse_forward(&self, op: SparseForward<'_>, mode: Mode) -> Result<()> {
+        sparse::forward(op, mode.layout);
+        Ok(())
+    }
+
+    fn gather(&self, op: Gather<'_>, _: Mode) -> Result<()> {
         let [indices, offset, scale] = [op.indices, op.offset, op.scale].map(Matrix::read);
         let rows = indices.values().iter().map(|&index| index as usize);
         let rows: Vec<_> = rows.map(|row| Matrix::read(op.source.rows(row..row + 1))).collect();
@@ -284,7 +295,7 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn score(&self, op: Score<'_>, _: Precision) -> Result<()> {
+    fn score(&self, op: Score<'_>, _: Mode) -> Result<()> {
         units::score(op);
         Ok(())
     }

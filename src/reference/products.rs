@@ -1,7 +1,9 @@
 //! The three products of a layer, for each estimator.
 
 use super::{Matrix, fill, formulas};
-use crate::ops::{BackwardInput, Convolution, Forward, PerExample, Sample, Sampled};
+use crate::ops::{
+    BackwardInput, Convolution, Forward, ImageLayout, Mode, PerExample, Sample, Sampled,
+};
 use crate::{Noise, Precision, View};
 
 /// A linear map or a convolution, from operands rounded to a precision.
@@ -9,39 +11,45 @@ use crate::{Noise, Precision, View};
 pub(super) struct Map {
     pub convolution: Option<Convolution>,
     pub precision: Precision,
+    pub layout: ImageLayout,
 }
 
 /// Every way in which a weight `[n, k]` joins an input to an output, as `[output, n, k, input]`.
-fn links(convolution: Convolution) -> Vec<[usize; 4]> {
-    let Convolution { input: [_, height, width], window, .. } = convolution;
+fn links(convolution: Convolution, layout: ImageLayout) -> Vec<[usize; 4]> {
+    let Convolution { input: [in_channels, height, width], window, .. } = convolution;
     let [channels, down, across] = convolution.output();
     let [outputs, inputs] = convolution.group();
     let mut links = Vec::new();
     for output in 0..channels * down * across {
-        let n = output / (down * across);
-        let y = output / across % down;
-        let x = output % across;
+        let [n, position] = layout.coordinates(output, channels, down * across);
         for k in 0..convolution.weights()[1] {
-            let channel = n / outputs * inputs + k / window.taps();
-            let tap = k % window.taps();
-            let y = window.pixel(0, [y, tap / window.kernel_size[1]], height);
-            let x = window.pixel(1, [x, tap % window.kernel_size[1]], width);
-            links.extend(y.zip(x).map(|(y, x)| [output, n, k, (channel * height + y) * width + x]));
+            let [channel, tap] = layout.coordinates(k, inputs, window.taps());
+            let channel = n / outputs * inputs + channel;
+            let y = window.pixel(0, [position / across, tap / window.kernel_size[1]], height);
+            let x = window.pixel(1, [position % across, tap % window.kernel_size[1]], width);
+            let place =
+                |(y, x)| layout.place([channel, in_channels], [y * width + x, height * width]);
+            links.extend(y.zip(x).map(|pixel| [output, n, k, place(pixel)]));
         }
     }
     links
 }
 
 impl Map {
+    pub(super) fn new(convolution: Option<Convolution>, mode: Mode) -> Self {
+        Self { convolution, precision: mode.precision, layout: mode.layout }
+    }
+
     /// Adds `term(example, link)`, a place and a value, over the batch and all links.
     fn gather(
+        self,
         convolution: Convolution,
         batch: usize,
         shape: [usize; 2],
         term: impl Fn(usize, [usize; 4]) -> ([usize; 2], f64),
     ) -> Matrix {
         let mut sums = vec![0.0; shape[0] * shape[1]];
-        let links = links(convolution);
+        let links = links(convolution, self.layout);
         for ([i, j], value) in (0..batch)
             .flat_map(|b| links.iter().map(move |&link| (b, link)))
             .map(|(b, link)| term(b, link))
@@ -59,19 +67,16 @@ impl Map {
     pub(super) fn apply(self, x: &Matrix, w: &Matrix) -> Matrix {
         let ([x, w], batch) = (self.round([x, w]), x.shape()[0]);
         let Some(of) = self.convolution else { return x.times_transposed(&w) };
-        Self::gather(
-            of,
-            batch,
-            [batch, of.output().iter().product()],
-            |b, [output, n, k, input]| ([b, output], x[[b, input]] * w[[n, k]]),
-        )
+        self.gather(of, batch, [batch, of.output().iter().product()], |b, [output, n, k, input]| {
+            ([b, output], x[[b, input]] * w[[n, k]])
+        })
     }
 
     /// `g · w`
     fn back(self, g: &Matrix, w: View<'_>) -> Matrix {
         let ([g, w], batch) = (self.round([g, &Matrix::read(w)]), g.shape()[0]);
         let Some(of) = self.convolution else { return g.times_transposed(&w.transposed()) };
-        Self::gather(of, batch, [batch, of.input.iter().product()], |b, [output, n, k, input]| {
+        self.gather(of, batch, [batch, of.input.iter().product()], |b, [output, n, k, input]| {
             ([b, input], g[[b, output]] * w[[n, k]])
         })
     }
@@ -82,7 +87,7 @@ impl Map {
         let Some(of) = self.convolution else {
             return g.transposed().times_transposed(&x.transposed());
         };
-        Self::gather(of, g.shape()[0], of.weights(), |b, [output, n, k, input]| {
+        self.gather(of, g.shape()[0], of.weights(), |b, [output, n, k, input]| {
             ([n, k], g[[b, output]] * x[[b, input]])
         })
     }
@@ -100,18 +105,28 @@ impl Map {
         self.convolution.map_or(1, |of| of.positions())
     }
 
+    /// The channel and the position of a column of the output.
+    pub(super) fn output_at(self, col: usize) -> [usize; 2] {
+        let Some(convolution) = self.convolution else { return [col, 0] };
+        self.layout.coordinates(col, convolution.out_channels, convolution.positions())
+    }
+
     fn normal(self, noise: Noise, b: usize, col: usize) -> f64 {
-        let channel = col / self.positions();
+        let [channel, position] = self.output_at(col);
         let group = self.convolution.map_or(usize::MAX, |of| of.group()[0]);
-        let row = (noise.row_offset as usize + b) * self.positions() + col % self.positions();
+        let row = (noise.row_offset as usize + b) * self.positions() + position;
         formulas::group_normal(noise, row, channel / group, channel % group)
     }
-}
 
-/// `a ⊙ b`, where each column of `b` may serve a run of those of `a`.
-fn times(a: &Matrix, b: View<'_>) -> Matrix {
-    let b = Matrix::read(b);
-    Matrix::from_fn(a.shape(), |i, j| a[[i, j]] * b[[i, j / (a.shape()[1] / b.shape()[1])]])
+    /// `a ⊙ b`, where `b` may have just one column for each channel of the images in `a`.
+    fn times(self, a: &Matrix, b: View<'_>) -> Matrix {
+        let channels = b.width();
+        let b = Matrix::read(b);
+        Matrix::from_fn(a.shape(), |i, j| {
+            let [channel, _] = self.layout.coordinates(j, channels, a.shape()[1] / channels);
+            a[[i, j]] * b[[i, channel]]
+        })
+    }
 }
 
 /// One example's noise in one weight, and its derivative with respect to the variance.
@@ -120,9 +135,9 @@ fn weight_noise(each: PerExample<'_>) -> impl Fn(usize, usize, usize) -> (f64, f
     move |b, n, k| formulas::sample(0.0, s[[n, k]], formulas::example_normal(each.noise, b, n, k))
 }
 
-pub(super) fn forward(op: Forward<'_>, precision: Precision) {
+pub(super) fn forward(op: Forward<'_>, mode: Mode) {
     let per_example = matches!(op.sample, Some(Sample::PerExample(_)));
-    let map = Map { convolution: op.convolution, precision }.exact_if(per_example);
+    let map = Map::new(op.convolution, mode).exact_if(per_example);
     let x = Matrix::read(op.x);
     let bias = op.bias.map(Matrix::read);
     let shape = op.y.shape();
@@ -137,8 +152,8 @@ pub(super) fn forward(op: Forward<'_>, precision: Precision) {
             }
             Matrix::from_fn(shape, |b, n| draw(b, n).0)
         }
-        Some(Sample::Flipout(flips)) => times(
-            &map.of_noise().apply(&times(&x, flips.input_signs), &Matrix::read(flips.delta)),
+        Some(Sample::Flipout(flips)) => map.times(
+            &map.of_noise().apply(&map.times(&x, flips.input_signs), &Matrix::read(flips.delta)),
             flips.output_signs,
         ),
         Some(Sample::PerExample(each)) => {
@@ -149,23 +164,23 @@ pub(super) fn forward(op: Forward<'_>, precision: Precision) {
         }
     };
     fill(op.y, |b, n| {
-        let bias = bias.as_ref().map_or(0.0, |bias| bias[[0, n / map.positions()]]);
+        let bias = bias.as_ref().map_or(0.0, |bias| bias[[0, map.output_at(n)[0]]]);
         formulas::activate(op.activation, mean[[b, n]] + bias + noise[[b, n]])
     });
 }
 
-pub(super) fn backward_input(op: BackwardInput<'_>, precision: Precision) {
+pub(super) fn backward_input(op: BackwardInput<'_>, mode: Mode) {
     let per_example = matches!(op.sampled, Sampled::PerExample(_));
-    let map = Map { convolution: op.convolution, precision }.exact_if(per_example);
+    let map = Map::new(op.convolution, mode).exact_if(per_example);
     let [g, x] = [op.g, op.x].map(Matrix::read);
     let by_mean = map.back(&g, op.w);
     let by_noise = match op.sampled {
         Sampled::Mean | Sampled::Shared { .. } => x.map(|_| 0.0),
         Sampled::Lrt { r } => {
-            map.of_noise().back(&times(&g, r), op.s).zip(&x, |sum, x| 2.0 * x * sum)
+            map.of_noise().back(&map.times(&g, r), op.s).zip(&x, |sum, x| 2.0 * x * sum)
         }
-        Sampled::Flipout { flips, .. } => times(
-            &map.of_noise().back(&times(&g, flips.output_signs), flips.delta),
+        Sampled::Flipout { flips, .. } => map.times(
+            &map.of_noise().back(&map.times(&g, flips.output_signs), flips.delta),
             flips.input_signs,
         ),
         Sampled::PerExample(noise) => {
@@ -196,11 +211,11 @@ pub(super) fn weight_gradients(
     let batch = 0..g.shape()[0];
     let ds = match sampled {
         Sampled::Mean => dw.map(|_| 0.0),
-        Sampled::Lrt { r } => map.of_noise().over_batch(&times(&g, r), &x.map(|x| x * x)),
-        Sampled::Shared { weight_r } => times(&dw, weight_r),
-        Sampled::Flipout { flips, weight_r } => times(
+        Sampled::Lrt { r } => map.of_noise().over_batch(&map.times(&g, r), &x.map(|x| x * x)),
+        Sampled::Shared { weight_r } => map.times(&dw, weight_r),
+        Sampled::Flipout { flips, weight_r } => map.times(
             &map.of_noise()
-                .over_batch(&times(&g, flips.output_signs), &times(&x, flips.input_signs)),
+                .over_batch(&map.times(&g, flips.output_signs), &map.times(&x, flips.input_signs)),
             weight_r,
         ),
         Sampled::PerExample(noise) => {

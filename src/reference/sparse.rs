@@ -4,9 +4,9 @@ use super::products::Map;
 use super::units::winner;
 use super::{Matrix, formulas};
 use crate::Precision;
-use crate::ops::{SparseForward, SparseLayer};
+use crate::ops::{ImageLayout, SparseForward, SparseLayer};
 
-fn weights(layer: &SparseLayer<'_>) -> Matrix {
+fn weights(layer: &SparseLayer<'_>, layout: ImageLayout) -> Matrix {
     let [offsets, columns, values] = [layer.offsets, layer.columns, layer.values].map(Matrix::read);
     let [outputs, depth] = layer.convolution.weights();
     let mut dense = vec![0.0; outputs * depth];
@@ -15,10 +15,14 @@ fn weights(layer: &SparseLayer<'_>) -> Matrix {
             dense[n * depth + (columns[[0, at]] as usize).min(depth - 1)] += values[[0, at]];
         }
     }
-    Matrix::from_fn([outputs, depth], |n, k| dense[n * depth + k])
+    let taps = layer.convolution.window.taps();
+    Matrix::from_fn([outputs, depth], |n, k| {
+        let [channel, tap] = layout.coordinates(k, depth / taps, taps);
+        dense[n * depth + channel * taps + tap]
+    })
 }
 
-pub(super) fn forward(op: SparseForward<'_>) {
+pub(super) fn forward(op: SparseForward<'_>, layout: ImageLayout) {
     let mut x = Matrix::read(op.x);
     let [batch, width] = op.x.shape();
     if let Some(inputs) = op.inputs.map(Matrix::read) {
@@ -27,12 +31,11 @@ pub(super) fn forward(op: SparseForward<'_>) {
         });
     }
     for layer in op.layers {
-        let sums = Map { convolution: Some(layer.convolution), precision: Precision::F32 }
-            .apply(&x, &weights(layer));
+        let map = Map { convolution: Some(layer.convolution), precision: Precision::F32, layout };
+        let sums = map.apply(&x, &weights(layer, layout));
         let bias = Matrix::read(layer.bias);
-        let positions = layer.convolution.positions();
         x = Matrix::from_fn(sums.shape(), |b, j| {
-            formulas::activate(layer.activation, sums[[b, j]] + bias[[0, j / positions]])
+            formulas::activate(layer.activation, sums[[b, j]] + bias[[0, map.output_at(j)[0]]])
         });
         if let Some(pooling) = layer.pooling() {
             let pooled =

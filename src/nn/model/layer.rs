@@ -7,7 +7,7 @@ use crate::nn::stages::Stages;
 use crate::nn::stages::operands::Prepared;
 use crate::nn::step::NextOperands;
 use crate::nn::{Backward, Draw, Estimator, LayerStep, Parameters, Pass, Pruning, Sampling, Spec};
-use crate::ops::{BackwardUpdate, Kl, Parameter, PosteriorStep};
+use crate::ops::{BackwardUpdate, ImageLayout, Kl, Parameter, PosteriorStep};
 use crate::{Activation, DType, Device, Error, Result, Tensor, Threshold, View, ViewMut};
 
 /// A layer's KL divergence and sparsity.
@@ -98,6 +98,10 @@ fn with_state<'a>(
 impl Layer {
     /// Puts parameters on a device.
     pub fn new(device: &Device, spec: Spec, parameters: &Parameters) -> Result<Self> {
+        require!(
+            device.layout() == ImageLayout::ChannelsFirst,
+            "a `Layer` has its channels first; only a `Pass` takes them last"
+        );
         parameters.check(&spec)?;
         let parameters = parameters
             .as_ref()

@@ -11,7 +11,8 @@ use super::weight_noise::{Flips, WeightNoise, WeightSample};
 use crate::error::require;
 use crate::nn::{Estimator, Parameters, Pass, Spec};
 use crate::ops::{
-    BackwardInput, BackwardWeight, Forward, PerExample, PrepareBackward, Sample, Sampled,
+    BackwardInput, BackwardWeight, Forward, ForwardMean, PerExample, Prepare, PrepareBackward,
+    Sample, Sampled,
 };
 use crate::tensor::Take;
 use crate::{Activation, DType, Precision, Purpose, Result, View, ViewMut};
@@ -39,6 +40,8 @@ pub(in crate::nn) struct ProductSaved<V> {
 }
 
 pub(in crate::nn) struct ProductScratch<V> {
+    /// Room to make the operands again, if the forward pass did not store them.
+    operands: Prepared<V>,
     shares: Option<Shares<V>>,
     /// Room to draw each example's weights again.
     example: Option<WeightSample<V>>,
@@ -101,6 +104,11 @@ impl Product {
         self.operands.s.is_some()
     }
 
+    /// Whether the forward pass prunes the weights as it multiplies them.
+    fn prunes_in_passing(&self) -> bool {
+        self.makes_operands && self.estimator.is_none() && self.reads_spread()
+    }
+
     fn goes_example_by_example(&self) -> bool {
         self.estimator == Some(Estimator::PerExample) && self.is_convolution
     }
@@ -138,7 +146,9 @@ impl Product {
 
     pub(super) fn cut_scratch<V>(&self, take: Take<'_, V>) -> ProductScratch<V> {
         let dtype = self.precision.dtype();
+        let made_again = if self.prunes_in_passing() { self.operands } else { Prepared::NONE };
         ProductScratch {
+            operands: made_again.map(|dtype| take(dtype, self.weights)),
             shares: self.shares_spread.then(|| Shares::cut(self.weights, take)),
             example: self.goes_example_by_example().then(|| self.cut_sample(dtype, take)),
         }
@@ -152,13 +162,19 @@ impl Product {
         bias: Option<View<'_>>,
         mut y: ViewMut<'_>,
     ) -> Result<()> {
-        let room = saved.operands.as_mut().map(ViewMut::reborrow);
-        room.fill(pass.device, pass.spec, pass.parameters, pass.pruning())?;
-        let operands = pass.operands(saved.operands.map(ViewMut::into_view));
-        let OperandViews { w, s } = operands;
-
         let convolution = pass.spec.convolution();
         let activation = pass.stages.tail.fused_activation;
+        if self.prunes_in_passing()
+            && let Some(posterior) = pass.spec.posterior(pass.parameters)
+            && let Some(operands) = saved.operands.as_mut().map(ViewMut::reborrow).both()
+        {
+            let weights = Prepare { posterior, mask: pass.pruning(), operands };
+            let op = ForwardMean { weights, convolution, x, bias, activation, y };
+            return pass.device.forward_mean(op);
+        }
+
+        let operands = pass.make_operands(saved.operands)?;
+        let OperandViews { w, s } = operands;
         let multiply = |x: View<'_>, w: View<'_>, sample: Option<Sample<'_>>, y: ViewMut<'_>| {
             pass.device.forward(Forward { convolution, x, w, bias, sample, activation, y })
         };
@@ -207,7 +223,11 @@ impl Product {
             g.height() == batch && input.as_ref().is_none_or(|input| input.dx.height() == batch),
             "`g` and `dx` need a row for each of the {batch} examples"
         );
-        let operands = pass.operands(saved.operands);
+        let operands = if self.prunes_in_passing() {
+            pass.make_operands(scratch.operands)?
+        } else {
+            pass.operands(saved.operands)
+        };
         let mut ops = BackwardOps { x, g, s: operands.s, input, dw: None, ds: None, db: None };
         let Some(mut gradients) = gradients else {
             return ops.run(pass, operands, &saved.noise, scratch.example);
