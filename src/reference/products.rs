@@ -111,6 +111,15 @@ impl Map {
         self.layout.coordinates(col, convolution.out_channels, convolution.positions())
     }
 
+    /// Outputs with each channel's positions together.
+    fn channels_first(self, outputs: &Matrix) -> Matrix {
+        let positions = self.positions();
+        let channels = outputs.shape()[1] / positions;
+        Matrix::from_fn(outputs.shape(), |b, j| {
+            outputs[[b, self.layout.place([j / positions, channels], [j % positions, positions])]]
+        })
+    }
+
     fn normal(self, noise: Noise, b: usize, col: usize) -> f64 {
         let [channel, position] = self.output_at(col);
         let group = self.convolution.map_or(usize::MAX, |of| of.group()[0]);
@@ -225,6 +234,6 @@ pub(super) fn weight_gradients(
             })
         }
     };
-    let db = g.summed([1, dw.shape()[0]]);
+    let db = map.channels_first(&g).summed([1, dw.shape()[0]]);
     [dw, ds, db]
 }
