@@ -13,20 +13,26 @@ use flate2::read::DeflateEncoder;
 type Outcome<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
 
 /// Each module's name, source and extra flags.
-const MODULES: [(&str, &str, &[&str]); 14] = [
+const MODULES: [(&str, &str, &[&str]); 20] = [
     ("hopper", "hopper.cu", &[]),
     ("portable_f32", "portable.cu", &["-DPRECISION=F32", "-DNO_LARGE_TILES"]),
     ("portable_tf32", "portable.cu", &["-DPRECISION=Tf32"]),
     ("portable_bf16", "portable.cu", &["-DPRECISION=Bf16"]),
     ("portable_f16", "portable.cu", &["-DPRECISION=F16"]),
-    ("convolution_f32", "convolution.cu", &["-DPRECISION=F32"]),
-    ("convolution_tf32", "convolution.cu", &["-DPRECISION=Tf32"]),
+    ("convolution_f32", "convolution.cu", &["-DPRECISION=F32", "-DNO_LARGE_TILES"]),
+    ("convolution_tf32", "convolution.cu", &["-DPRECISION=Tf32", "-DNO_LARGE_TILES"]),
     ("convolution_bf16", "convolution.cu", &["-DPRECISION=Bf16"]),
     ("convolution_f16", "convolution.cu", &["-DPRECISION=F16"]),
+    ("narrow_f32", "narrow.cu", &["-DPRECISION=F32"]),
+    ("narrow_tf32", "narrow.cu", &["-DPRECISION=Tf32"]),
+    ("narrow_bf16", "narrow.cu", &["-DPRECISION=Bf16"]),
+    ("narrow_f16", "narrow.cu", &["-DPRECISION=F16"]),
     ("per_example", "per_example.cu", &[]),
     ("weights", "weights.cu", &[]),
     ("units", "units.cu", &[]),
     ("sparse", "sparse.cu", &[]),
+    ("sparse_layer", "sparse_layer.cu", &[]),
+    ("transpose", "transpose.cu", &[]),
     ("batch", "batch.cu", &[]),
 ];
 

@@ -82,15 +82,13 @@ DEVICE void finish_column(const typename Op::Params& p, uint32_t row0, uint32_t 
   const Share<kWidth> share;
   const uint32_t first_row = row0 + share.row, col = col0 + share.col;
   const uint32_t count = col < cols ? min(cols - col, uint32_t{kWidth}) : 0;
-  const bool has_whole_rows = Op::kOnMatrices && Epilogue::is_aligned(p) && cols - col0 >= 32;
+  const bool has_whole_rows = Epilogue::is_aligned(p) && cols - col0 >= 32;
   const uint32_t whole_rows = has_whole_rows ? height / kWidth * kWidth : 0;
   // A turn goes by its first row within the column.
   const auto at_turn = [&](uint32_t turn, auto visit) {
     const uint32_t row = first_row + turn;
-    if constexpr (Op::kOnMatrices) {
-      if (__builtin_expect(turn < whole_rows && source.holds(turn), true))
-        return visit(Whole<kWidth>(row, kRegisters < 48 ? ptx::opaque(col) : col));
-    }
+    if (__builtin_expect(turn < whole_rows && source.holds(turn), true))
+      return visit(Whole<kWidth>(row, kRegisters < 48 ? ptx::opaque(col) : col));
     const bool is_wanted = row < rows && source.holds(turn);
     visit(Ragged<kWidth>(row, ptx::opaque(col), ptx::opaque(is_wanted ? count : 0)));
   };

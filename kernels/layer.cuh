@@ -28,7 +28,7 @@ using Plain = Estimator<Second::kNone, Second::kNone, Second::kNone>;
 using Lrt = Estimator<Second::kSquare, Second::kOther, Second::kProduct>;
 using Flipout = Estimator<Second::kProduct, Second::kOther, Second::kProduct>;
 
-// The parameters of a layer's products. convolution.cu has the other kind.
+// The parameters of a layer's products. convolution.cuh has the other kind.
 struct Linear {
   using ForwardParams = ::ForwardParams;
   using InputParams = BackwardInputParams;
@@ -48,8 +48,6 @@ struct Product {
   using Shapes = S;
   using Precision = P;
   static constexpr DType kType = P::kType, kNoiseType = P::OfNoise::kType;
-  // Whether the epilogue's operands are matrices, and not images.
-  static constexpr bool kOnMatrices = std::is_base_of_v<Linear, S>;
   // Whether the rows of the left operand are summed too.
   static constexpr bool kTotals = false;
   // Whether no term of the second product is negative.
@@ -180,7 +178,7 @@ struct OverBatch : Product<E, S, P> {
   using Params = typename S::WeightParams;
   using Left = Side<Rows::kAcrossDepth, E::kGradient, decltype(Params::g)>;
   using Right = Side<Rows::kAcrossDepth, E::kInput, decltype(Params::x)>;
-  static constexpr bool kOnMatrices = true, kTotals = true;
+  static constexpr bool kTotals = true;
   static constexpr int kWidth = kOwnWidth;
   using Values = Floats<kWidth>;
 

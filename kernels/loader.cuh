@@ -1,10 +1,9 @@
-// Filling tiles from global memory, for the portable mainloop.
+// Filling tiles from matrices in global memory, for the portable mainloop.
 //
 // A `Cursor` makes the usual stages in three instructions a chunk. `Loader` makes any stage, of any
-// matrix, with zeros for whatever lies outside it.
+// matrix, with zeros for whatever lies outside it. A `MatrixFeed` has both, for a product's side.
 #pragma once
 
-#include "images.cuh"
 #include "tile.cuh"
 
 // A thread's chunks of consecutive tiles of a matrix with aligned rows.
@@ -34,10 +33,6 @@ struct Cursor {
     }
   }
 
-  // Images are gathered.
-  template <class Images>
-  DEVICE Cursor(const Images&, uint32_t, uint32_t) : from{}, stride(0) {}
-
   // Where this thread's first chunk lies in a tile.
   static DEVICE uint32_t first_place() { return Tile::offset(row(), chunk()); }
 
@@ -64,22 +59,7 @@ struct Loader {
     if (m.aligned) return copy_pieces<16>(tile, m, row0, col0);
     if (Tile::kSize == 4 || (reinterpret_cast<uint64_t>(m.data) | m.pitch) % 4 == 0)
       return copy_pieces<4>(tile, m, row0, col0);
-    gather(tile, [&](uint32_t row) {
-      return [&m, col0, own_row = row0 + row](uint32_t col) -> uint32_t {
-        return own_row < m.rows && col0 + col < m.cols ? at<Element>(m, own_row, col0 + col) : 0;
-      };
-    });
-  }
-
-  template <class Images>
-  static DEVICE void copy(uint32_t tile, const Images& m, uint32_t first, uint32_t depth) {
-    const uint32_t row0 = Tile::kAlong ? first : depth, col0 = Tile::kAlong ? depth : first;
-    gather(tile, [&](uint32_t row) {
-      return [col0, from = ImageRow<Images>(m, row0 + row)](uint32_t col) -> uint32_t {
-        uint32_t index;
-        return from.find(col0 + col, index) ? from.template element<Element>(index) : 0;
-      };
-    });
+    gather(tile, m, row0, col0);
   }
 
  private:
@@ -97,14 +77,15 @@ struct Loader {
     }
   }
 
-  // `open_row(row)(col)` gives an element's bits. A thread gathers whole chunks of one row, and its
-  // neighbours take the next rows. The same barrier publishes these plain stores as the copies.
-  template <class OpenRow>
-  static DEVICE void gather(uint32_t tile, OpenRow open_row) {
+  // A thread gathers whole chunks of one row, and its neighbours take the next rows. The same
+  // barrier publishes these plain stores as the copies.
+  static DEVICE void gather(uint32_t tile, const Matrix& m, uint32_t row0, uint32_t col0) {
     constexpr int kRows = Tile::kBytes / Tile::kRowBytes, kPerWord = 4 / Tile::kSize;
     static_assert(kThreads % kRows == 0);
     const uint32_t thread = ptx::thread_index(), row = thread % kRows;
-    const auto element = open_row(row);
+    const auto element = [&m, col0, own_row = row0 + row](uint32_t col) -> uint32_t {
+      return own_row < m.rows && col0 + col < m.cols ? at<Element>(m, own_row, col0 + col) : 0;
+    };
 #pragma unroll 1
     for (uint32_t chunk = thread / kRows; chunk < Tile::kRowChunks; chunk += kThreads / kRows) {
       uint32_t words[4] = {};
@@ -113,5 +94,35 @@ struct Loader {
         words[i / kPerWord] |= element(chunk * 4 * kPerWord + i) << i % kPerWord * 16;
       ptx::store_shared(tile + Tile::offset(row, chunk), words);
     }
+  }
+};
+
+// Fills a side's tiles, which lie one after the other. `first` is their first output.
+template <class Tile, int kThreads, class S>
+struct MatrixFeed {
+  S side;
+  uint32_t first;
+  uint32_t first_place = held(Cursor<Tile, kThreads>::first_place());
+  Cursor<Tile, kThreads> cursors[S::kTiles];
+
+  DEVICE MatrixFeed(const S& own, uint32_t of_tile, uint32_t depth) : side(own), first(of_tile) {
+#pragma unroll
+    for (int i = 0; i < S::kTiles; ++i) cursors[i] = {side.matrix(i), first, depth};
+  }
+
+  DEVICE bool has_cursors() const {
+    return side.first.aligned && side.matrix(S::kTiles - 1).aligned;
+  }
+
+  DEVICE void copy_next(uint32_t tiles, bool wanted) {
+#pragma unroll
+    for (int i = 0; i < S::kTiles; ++i)
+      cursors[i].copy_and_advance(tiles + i * Tile::kBytes, first_place, wanted);
+  }
+
+  DEVICE void copy_any(uint32_t tiles, uint32_t depth) const {
+#pragma unroll
+    for (int i = 0; i < S::kTiles; ++i)
+      Loader<Tile, kThreads>::copy(tiles + i * Tile::kBytes, side.matrix(i), first, depth);
   }
 };

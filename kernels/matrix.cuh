@@ -10,7 +10,7 @@ DEVICE bool present(const Matrix& m) { return m.rows != 0; }
 
 // Whether an operand allows 16-byte accesses, as one that is absent does.
 DEVICE bool is_aligned(const Matrix& m) { return m.aligned | !present(m); }
-DEVICE bool is_aligned(const Planes&) { return false; }
+DEVICE bool is_aligned(const Planes& m) { return m.piece_bytes == 16 || m.rows == 0; }
 
 template <class... Operands>
 DEVICE bool all_aligned(const Operands&... operands) {
@@ -51,6 +51,9 @@ DEVICE uint32_t uniform_warp() { return __shfl_sync(0xffffffffu, threadIdx.x / 3
 // The same value, which the assembler now keeps in a register, and does not work out anew in a
 // loop.
 DEVICE uint32_t held(uint32_t value) { return __shfl_sync(0xffffffffu, value, threadIdx.x % 32); }
+DEVICE uint64_t held_address(uint64_t address) {
+  return uint64_t{held(address >> 32)} << 32 | held(address);
+}
 
 // The threads of a block in every kernel but the products.
 constexpr int kBlockThreads = 256;

@@ -11,3 +11,9 @@ constexpr int kPortableBlocks = kExtent == 128 ? 1 : (kExtent == 32 ? 4 : (kIsSp
 
 // Shared memory in operand tiles, and the registers that each thread starts with.
 constexpr int kHopperTiles = 14, kHopperRegisters = 128;
+
+// What a thread takes in narrow.cu: rows, or a square of taps with this side. In sparse_layer.cu it
+// takes sites. Their launchers have the same figures.
+constexpr int kNarrowRows = 4, kNarrowSide = 3, kSparseSites = 4;
+// The values in a tile of transpose.cu.
+constexpr int kTransposeTileLog2 = 12;

@@ -142,15 +142,15 @@ struct Whole : Access<Whole<kWidth>, kWidth> {
 
   DEVICE Whole(uint32_t own_row, uint32_t first_col) : row(own_row), col(first_col) {}
 
-  template <DType kType>
-  DEVICE Stored<kType, kWidth> fetch(const Matrix& m) const {
+  template <DType kType, class M>
+  DEVICE Stored<kType, kWidth> fetch(const M& m) const {
     Stored<kType, kWidth> stored;
     ptx::load_global(stored.words, address<kType>(m));
     return stored;
   }
 
-  template <DType kType>
-  DEVICE void put(const Matrix& m, const Stored<kType, kWidth>& stored) const {
+  template <DType kType, class M>
+  DEVICE void put(const M& m, const Stored<kType, kWidth>& stored) const {
     ptx::store_global(address<kType>(m), stored.words);
   }
 
@@ -160,6 +160,10 @@ struct Whole : Access<Whole<kWidth>, kWidth> {
     const uint32_t in_row = col * sizeof(typename Stored<kType>::Element);
     return ptx::add_product(reinterpret_cast<uint64_t>(m.data) + in_row, row, m.pitch);
   }
+
+  // It is in images.cuh.
+  template <DType kType>
+  DEVICE uint64_t address(const Planes& m) const;
 };
 
 // Calls `visit` with the faster place that serves. `aligned` speaks for every matrix that it uses.

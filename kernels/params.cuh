@@ -20,36 +20,42 @@ struct Matrix {
   uint8_t element_bytes;
 };
 
-// Divides numbers below 2^31 by `value`, with a multiplication and a shift.
+// Divides numbers below 2^31 by `value`, with a multiplication and a shift. Its negation saves
+// the remainder an instruction.
 struct Divisor {
-  uint32_t value, multiplier, shift;
+  uint32_t value, negated, multiplier, shift;
 };
 
-// One group of a batch of images, as a matrix with a row for each position of each image and a
-// column for each channel.
+// One group of a batch of images, as a matrix with a row for each position of a grid on each image,
+// and a column for each channel. The pitches are in bytes, and say which layout the images have.
 struct Planes {
   char* data;
-  uint64_t pitch, group_pitch;  // in bytes, from one image and from one group to the next
+  uint64_t pitch, group_pitch;  // from one image and from one group to the next
   uint32_t rows, cols;
   DType dtype;
-  uint32_t channel_pitch, pixel_pitch;  // in elements
-  Divisor positions;
+  uint32_t channel_pitch, y_pitch, x_pitch;
+  Divisor positions, width;  // of the grid
+  uint32_t piece_bytes;      // the widest aligned copy of adjacent columns: 16, 8 or 4, or else 0
+  uint32_t padding;
 };
 
-// A tap at a position lies on pixel (position * stride + tap * dilation - padding) / every, if that
-// is whole and below `size`.
+// A group's weights with a row for each tap of each output channel, tap by tap. An output channel's
+// kernel stands for an image, and `positions` is the number of those channels.
+struct KernelTaps : Planes {};
+
+// A tap at a position lies on pixel position * stride + tap * dilation - padding, if that is below
+// `size`.
 struct Axis {
   int32_t stride, dilation, padding;
-  Divisor every;
   uint32_t size;
 };
 
-// The same with a column for each tap of each channel: the unfolded images, which are never stored.
+// Planes with a column for each tap of each channel: the unfolded images, which are never stored.
 struct Patches {
   Planes planes;
-  Divisor width, taps, tap_width;
+  Divisor run, tap_width;  // `run` adjacent columns share a tap, or else a channel
   Axis y, x;
-  uint32_t padding;
+  uint32_t tap_by_tap, padding;
 };
 
 struct Noise {
@@ -143,7 +149,8 @@ struct ConvolutionForwardParams {
 
 struct ConvolutionInputParams {
   Patches g, r;
-  Planes w, s, x, input_signs, dx;
+  KernelTaps w, s;
+  Planes x, input_signs, dx;
   Activation input_activation;
   uint32_t padding;
 };
@@ -153,6 +160,12 @@ struct ConvolutionWeightParams {
   Patches x, input_signs;
   Matrix weight_r, dw, ds, db;
   uint32_t accumulate, padding;
+};
+
+// How the threads of narrow.cu share a convolution. `channels` counts those that the product makes,
+// in all groups. `lanes` of a warp's lanes take different rows of the same channel.
+struct NarrowGrid {
+  uint32_t channels, lanes, kernel_size[2];
 };
 
 // `first` and `second` are w and s, or their gradients.
@@ -236,6 +249,14 @@ struct SumParams {
   Matrix values, factors, out;
 };
 
+// Each of the first `count` rows of `from` starts a matrix of `rows` by `cols`, and that of `to`
+// its transpose. A block takes a tile of 2^`width_log2` columns at a time.
+struct TransposeParams {
+  Matrix from, to;
+  uint64_t from_row_pitch, to_row_pitch;  // in bytes
+  uint32_t count, rows, cols, width_log2;
+};
+
 // `size` is the image's, and `output` the window's positions on it.
 struct Slide {
   uint32_t taps, stride, dilation, padding, size, output;
@@ -251,12 +272,31 @@ struct SparseLayer {
   uint32_t padding;
 };
 
-// `side` examples go together. A staged layer reads `from`, and writes `to` or, if that is null,
-// `y`. In shared memory the second buffer starts at row `second`.
-struct SparseParams {
+// A batch of images in f32, in any order. The pitches are in elements.
+struct Strided {
+  float* data;
+  uint64_t example_pitch;
+  uint32_t channel_pitch, pixel_pitch;
+};
+
+struct SparsePickParams {
+  Matrix x, inputs;
+  Strided to;
+  uint32_t picked, padding;
+};
+
+// A site is one position of one example, after pooling. 2^`lanes_log2` neighbouring threads take
+// neighbouring sites, or in `sparse_rows` share a row. A warp makes `run` channels in turn.
+struct SparseLayerParams {
+  SparseLayer layer;
+  Strided from, to;
+  Divisor group_outputs, taps, tap_width, positions, width, sites;
+  uint32_t channels, lanes_log2, run, padding;
+};
+
+// `side` examples go together. In shared memory the second buffer starts at row `second`.
+struct SparseNetworkParams {
   Matrix x, inputs, y;
-  const float* from;
-  float* to;
   uint32_t picked, layers, side, second;
 };
 

@@ -11,6 +11,7 @@
 // barrier publishes the next stage, and frees this one for the copies that the next step starts.
 #pragma once
 
+#include "image_loader.cuh"
 #include "layer.cuh"
 #include "loader.cuh"
 #include "occupancy.cuh"
@@ -21,35 +22,22 @@ struct Operand {
   using OwnTile = Tile<Element, kExtent, kPortableDepthBytes, S::kRows>;
   using Reader = typename OwnTile::template Reader<kHand>;
   static constexpr int kThreads = 2 * kExtent, kBytes = S::kTiles * OwnTile::kBytes;
+  static constexpr bool kOnImages = !std::is_same_v<typename S::Source, Matrix>;
+  using Feed = std::conditional_t<kOnImages, ImageFeed<OwnTile, kThreads, S>,
+                                  MatrixFeed<OwnTile, kThreads, S>>;
 
-  S side;
-  uint32_t first;
+  Feed feed;
   Reader reader;
-  uint32_t first_place = held(Cursor<OwnTile, kThreads>::first_place());
-  Cursor<OwnTile, kThreads> cursors[S::kTiles];
 
-  DEVICE Operand(const S& own, uint32_t of_tile, uint32_t of_warp, int step)
-      : side(own), first(of_tile), reader(of_warp) {
+  DEVICE Operand(const S& side, uint32_t of_tile, uint32_t of_warp, int step)
+      : feed(side, of_tile, depth(step)), reader(of_warp) {
     reader.lane_offset = held(reader.lane_offset);
-#pragma unroll
-    for (int i = 0; i < S::kTiles; ++i) cursors[i] = {side.matrix(i), first, depth(step)};
   }
 
-  DEVICE bool has_cursors() const {
-    if constexpr (S::kIsMatrix) return side.first.aligned && side.matrix(S::kTiles - 1).aligned;
-    return false;
-  }
-
-  DEVICE void copy_next(uint32_t stage, bool wanted) {
-#pragma unroll
-    for (int i = 0; i < S::kTiles; ++i)
-      cursors[i].copy_and_advance(tile(stage, i), first_place, wanted);
-  }
-
+  DEVICE bool has_cursors() const { return feed.has_cursors(); }
+  DEVICE void copy_next(uint32_t stage, bool wanted) { feed.copy_next(tile(stage, 0), wanted); }
   DEVICE void copy_any(uint32_t stage, int step) const {
-#pragma unroll
-    for (int i = 0; i < S::kTiles; ++i)
-      Loader<OwnTile, kThreads>::copy(tile(stage, i), side.matrix(i), first, depth(step));
+    feed.copy_any(tile(stage, 0), depth(step));
   }
 
   DEVICE void load(Raw (&stored)[S::kTiles], uint32_t stage, int index, int part) const {
@@ -91,6 +79,11 @@ struct Carry {
   }
 };
 
+// What fills the stages in a loop of steps.
+enum class Filler { kCursors, kLoader, kEither };
+template <Filler kFiller>
+using By = std::integral_constant<Filler, kFiller>;
+
 template <class Op, int kExtent>
 struct Portable {
   using Precision = typename Op::Precision;
@@ -107,6 +100,9 @@ struct Portable {
   static constexpr bool kCarries = Op::kSecondIsVariance && std::is_same_v<Precision, Tf32>;
   // With few warps, the epilogue's loads must run further ahead.
   static constexpr int kInputRegisters = kExtent == 32 ? 112 : 56;
+  // Beside split operands, the cursors of four matrices of images would spill.
+  static constexpr bool kFitsCursors =
+      !(Left::kOnImages && Precision::kIsSplit && Op::Left::kTiles + Op::Right::kTiles == 4);
   static_assert(kStages >= 3);
   using WarpSums = Sums<kProducts, kPatches, Op::kTotals>;
 
@@ -140,8 +136,9 @@ struct Portable {
     Left left(Op::left(p), work.row0, row_of(warp()), work.first_step);
     Right right(Op::right(p), work.col0, col_of(warp()), work.first_step);
     // Cursors fill the steps before this one, and the loader the rest.
-    const int cursor_end =
-        left.has_cursors() && right.has_cursors() ? min(work.end_step, steps - 1) : 0;
+    const int cursor_end = kFitsCursors && left.has_cursors() && right.has_cursors()
+                               ? min(work.end_step, steps - 1)
+                               : 0;
     const auto fill_without_cursors = [&](uint32_t stage, int step) {
       if (__builtin_expect(step >= cursor_end && step < work.end_step, false)) {
         left.copy_any(stage, step);
@@ -175,10 +172,11 @@ struct Portable {
     Carry<4 * kPatches> carry;
     const uint32_t last_stage = __shfl_sync(0xffffffffu, ring + (kStages - 1) * kStageBytes, 0);
     uint32_t stage = ring, spare = last_stage;
-#pragma unroll 1
-    for (int step = work.first_step; step < work.end_step; ++step) {
+    const auto take_step = [&](int step, auto by) {
+      constexpr Filler kFiller = decltype(by)::value;
       const int filled = step + kStages - 1;
-      fill_without_cursors(spare, filled);
+      const bool by_cursors = kFiller == Filler::kCursors || filled < cursor_end;
+      if constexpr (kFiller != Filler::kCursors) fill_without_cursors(spare, filled);
       if (__builtin_expect(Op::kTotals && work.col0 == 0, false)) add_to_totals(sums, stage);
       if constexpr (kCarries) {
         if (__builtin_expect(step % carry.kEverySteps == carry.kEverySteps - 1, false))
@@ -203,11 +201,22 @@ struct Portable {
           stage += stage == last_stage ? (1 - kStages) * kStageBytes : kStageBytes;
         }
         load_slice(stage, (slice + 1) % kSlices);
-        if (slice == 0) left.copy_next(spare, filled < cursor_end);
-        if (slice == kPatches / 2) right.copy_next(spare, filled < cursor_end);
+        if constexpr (kFiller != Filler::kLoader) {
+          if (slice == 0) left.copy_next(spare, by_cursors);
+          if (slice == kPatches / 2) right.copy_next(spare, by_cursors);
+        }
         multiply_slice(sums, patch, rows, columns);
       }
+    };
+    int step = work.first_step;
+    // The cursors and the loader of images each take many registers, so each has its own loop.
+    if constexpr (Left::kOnImages && kFitsCursors) {
+#pragma unroll 1
+      for (; step < cursor_end - (kStages - 1); ++step) take_step(step, By<Filler::kCursors>{});
     }
+#pragma unroll 1
+    for (; step < work.end_step; ++step)
+      take_step(step, By<Left::kOnImages ? Filler::kLoader : Filler::kEither>{});
     if constexpr (kCarries) carry.give_back(sums.values[1]);
   }
 

@@ -18,7 +18,7 @@ struct Side {
   static constexpr int kProducts = kSecond == Second::kNone ? 1 : 2;
   static constexpr int kTiles = kSecond == Second::kOther || kSecond == Second::kProduct ? 2 : 1;
   static constexpr bool kComputed = kSecond == Second::kSquare || kSecond == Second::kProduct;
-  static constexpr bool kIsMatrix = std::is_same_v<M, Matrix>;
+  using Source = M;
 
   const M& first;
   const M& other;

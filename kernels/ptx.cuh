@@ -22,6 +22,11 @@ DEVICE uint32_t opaque(uint32_t value) {
   return value;
 }
 
+DEVICE uint64_t opaque_address(uint64_t address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 #define UNARY(name, instruction)                         \
   DEVICE float name(float x) {                           \
     float result;                                        \
@@ -99,7 +104,7 @@ DEVICE void prefetch_line(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
-// Starts copying 4 or 16 bytes, of which the first `valid` come from `from` and the rest are zeros.
+// Starts copying 4, 8 or 16 bytes, of which the first `valid` are read and the rest are zeros.
 template <int kBytes>
 DEVICE void copy_async(uint32_t to, const void* from, uint32_t valid) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
@@ -113,6 +118,15 @@ DEVICE void copy_chunk_if(bool wanted, uint32_t to, uint64_t from) {
       "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n"
       "@wanted cp.async.cg.shared.global.L2::128B [%1], [%2], 16;\n}" ::"r"(uint32_t{wanted}),
       "r"(to), "l"(from)
+      : "memory");
+}
+
+// The same, but unless the source is `inside`, it is not read and the chunk is zeros.
+DEVICE void copy_or_clear_chunk_if(bool wanted, uint32_t to, uint64_t from, bool inside) {
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n"
+      "@wanted cp.async.cg.shared.global.L2::128B [%1], [%2], 16, %3;\n}" ::"r"(uint32_t{wanted}),
+      "r"(to), "l"(from), "r"(inside ? 16 : 0)
       : "memory");
 }
 

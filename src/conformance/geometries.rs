@@ -59,6 +59,17 @@ pub(super) fn convolutions() -> Vec<(Convolution, usize)> {
             ),
             40,
         ),
+        // Whole vectors, and enough of them on every side for a GPU's steady loop.
+        (plain([24, 7, 6], 40, padded), 5),
+        (
+            Convolution {
+                groups: 2,
+                ..plain([32, 8, 7], 48, Window { dilation: [2, 1], ..padded })
+            },
+            5,
+        ),
+        (plain([8, 5, 6], 8, Window { stride: [3, 2], dilation: [2; 2], ..padded }), 2),
+        (plain([24, 9, 9], 40, Window { stride: [2, 1], ..padded }), 5),
     ];
     let random =
         random_windows(1).map(|([inputs, outputs, groups, batch], [height, width], window)| {

@@ -62,10 +62,15 @@ pub(super) fn chains() -> Vec<Chain> {
             ..chain([1, 3, 9, 34][turn / 2 % 4], None, layers, 3)
         });
     }
-    // Lone layers, as the parts of a larger network are.
     let plain =
         |input, out_channels, window| Convolution { input, out_channels, window, groups: 1 };
     let padded = Window { padding: [1; 2], ..Window::square(3, 1) };
+    // Picks and pooling that are too wide for a GPU's shared memory.
+    let pool = Window { padding: [1; 2], ..Window::square(3, 2) };
+    let pooled = (plain([300, 7, 6], 4, padded), Some(pool));
+    all.push(chain(17, Some(90), vec![pooled, (Convolution::linear(48, 5), None)], 20));
+    all.push(chain(17, Some(90), linear(&[13_000, 6]), 20));
+    // Lone layers, as the parts of a larger network are.
     let large = [
         (Convolution::linear(700, 150), 1),
         (Convolution::linear(700, 150), 19),
@@ -75,6 +80,7 @@ pub(super) fn chains() -> Vec<Chain> {
         (plain([40, 15, 14], 36, Window { stride: [2; 2], ..padded }), 2),
         (plain([150, 9, 10], 50, Window::square(1, 2)), 2),
         (plain([150, 9, 10], 50, Window::square(1, 1)), 3),
+        (plain([2, 40, 3], 3, Window { kernel_size: [32, 2], ..padded }), 2),
     ];
     let random = super::geometries::convolutions().into_iter().skip(1).step_by(3);
     for (turn, (convolution, batch)) in large.into_iter().chain(random).enumerate() {
@@ -83,6 +89,8 @@ pub(super) fn chains() -> Vec<Chain> {
             all.push(Chain { layout, corrupt: turn % 5 == 3, ..lone });
         }
     }
+    // Rows of many vectors.
+    all.extend([2, 40].map(|batch| chain(batch, None, linear(&[500, 9]), 150)));
     all
 }
 

@@ -107,10 +107,10 @@ impl Backend for Cuda {
         self.strided(entry, octets(params.theta), params)
     }
 
-    fn forward(&self, op: Forward<'_>, Mode { precision, .. }: Mode) -> Result<()> {
+    fn forward(&self, op: Forward<'_>, mode: Mode) -> Result<()> {
         match op.convolution {
-            Some(convolution) => self.convolve(convolution, op, precision),
-            None => self.launch_forward(op, precision),
+            Some(convolution) => self.convolve(convolution, op, mode),
+            None => self.launch_forward(op, mode.precision),
         }
     }
 
@@ -118,16 +118,16 @@ impl Backend for Cuda {
         op.in_two_passes(self, mode)
     }
 
-    fn backward_input(&self, op: BackwardInput<'_>, Mode { precision, .. }: Mode) -> Result<()> {
+    fn backward_input(&self, op: BackwardInput<'_>, mode: Mode) -> Result<()> {
         match op.convolution {
-            Some(convolution) => self.convolve_back(convolution, op, precision),
-            None => self.launch_backward_input(op, precision),
+            Some(convolution) => self.convolve_back(convolution, op, mode),
+            None => self.launch_backward_input(op, mode.precision),
         }
     }
 
-    fn backward_weight(&self, op: BackwardWeight<'_>, Mode { precision, .. }: Mode) -> Result<()> {
+    fn backward_weight(&self, op: BackwardWeight<'_>, mode: Mode) -> Result<()> {
         if let Some(convolution) = op.convolution {
-            return self.correlate(convolution, op, precision);
+            return self.correlate(convolution, op, mode);
         }
         let [g, x, s] = [op.g, op.x, op.s].map(Matrix::from);
         let dw = op.dw.into();
@@ -146,7 +146,7 @@ impl Backend for Cuda {
                 ..Default::default()
             },
             op.sampled,
-            precision,
+            mode.precision,
         )
     }
 
@@ -305,12 +305,12 @@ impl Backend for Cuda {
         self.strided(entries::CONVERT, elements(params.out), params)
     }
 
-    fn transpose_rows(&self, _: TransposeRows<'_>, _: Mode) -> Result<()> {
-        todo!()
+    fn transpose_rows(&self, op: TransposeRows<'_>, _: Mode) -> Result<()> {
+        self.transpose_each_row(op.from.into(), op.shape, op.to.into())
     }
 
-    fn sparse_forward(&self, op: SparseForward<'_>, _: Mode) -> Result<()> {
-        self.launch_sparse(op)
+    fn sparse_forward(&self, op: SparseForward<'_>, mode: Mode) -> Result<()> {
+        self.launch_sparse(op, mode.layout)
     }
 
     fn gather(&self, op: Gather<'_>, _: Mode) -> Result<()> {

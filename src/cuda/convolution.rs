@@ -1,95 +1,48 @@
-//! Launching a convolution's products: how each operand becomes a matrix of images.
+//! Launching a convolution's products.
 
 use super::Cuda;
+use super::call::Params;
 use super::entries::{self, ProductEntries};
-use super::params::{
-    Axis, ConvolutionForwardParams, ConvolutionInputParams, ConvolutionWeightParams, Matrix,
-    Patches, Planes,
-};
+use super::images::{Geometry, Phase};
+use super::narrow::is_narrow;
+use super::params::{ConvolutionForwardParams, ConvolutionInputParams, ConvolutionWeightParams};
 use super::products::{Product, Second, Sides};
-use crate::ops::{BackwardInput, BackwardWeight, Convolution, Forward, Sample, Sampled};
-use crate::{Noise, Precision, Result, View};
+use crate::ops::{BackwardInput, BackwardWeight, Convolution, Forward, Mode, Sample, Sampled};
+use crate::{Noise, Result};
 
-#[derive(Clone, Copy)]
-struct Geometry(Convolution);
+/// Which kernels a product needs, and one group's rows, columns and depth.
+struct GroupProduct<P> {
+    entries: ProductEntries<P>,
+    second: Second,
+    size: [u32; 3],
+}
 
-impl Geometry {
-    /// `images` has one of `shape` in each row, or else one value for each channel.
-    fn planes(self, images: View<'_>, [channels, height, width]: [usize; 3]) -> Planes {
-        let matrix = Matrix::from(images);
-        let pixels = height * width;
-        let channel_pitch = images.shape()[1] / channels;
-        let cols = channels / self.0.groups;
-        Planes {
-            data: matrix.data,
-            pitch: matrix.pitch,
-            group_pitch: (cols * channel_pitch * images.layout().dtype.size()) as u64,
-            rows: matrix.rows * pixels as u32,
-            cols: cols as u32,
-            dtype: matrix.dtype,
-            channel_pitch: channel_pitch as u32,
-            pixel_pitch: (channel_pitch > 1).into(),
-            positions: pixels.into(),
+fn input_params(
+    of: Geometry,
+    phases: [Phase; 2],
+    op: &BackwardInput<'_>,
+) -> ConvolutionInputParams {
+    let mut p = ConvolutionInputParams {
+        g: of.output_patches(phases, op.g),
+        w: of.kernel_taps(phases, op.w),
+        x: of.inputs_in(phases, op.x),
+        dx: of.inputs_in(phases, op.dx.view()),
+        input_activation: op.input_activation as u32,
+        ..Default::default()
+    };
+    match op.sampled {
+        Sampled::Lrt { r } => {
+            p.s = of.kernel_taps(phases, op.s);
+            p.r = of.output_patches(phases, r);
         }
-    }
-
-    fn inputs(self, images: View<'_>) -> Planes {
-        self.planes(images, self.0.input)
-    }
-
-    fn outputs(self, images: View<'_>) -> Planes {
-        self.planes(images, self.0.output())
-    }
-
-    /// What the window covers of `planes` from each pixel of another image, `grid`.
-    fn patches(self, planes: Planes, grid: [usize; 3], [y, x]: [Axis; 2]) -> Patches {
-        let window = self.0.window;
-        let positions = grid[1] * grid[2];
-        let rows = planes.rows / planes.positions.value * positions as u32;
-        let cols = planes.cols * window.taps() as u32;
-        Patches {
-            planes: Planes { rows, cols, positions: positions.into(), ..planes },
-            width: grid[2].into(),
-            taps: window.taps().into(),
-            tap_width: window.kernel_size[1].into(),
-            y,
-            x,
-            padding: 0,
+        Sampled::Flipout { flips, .. } => {
+            p.s = of.kernel_taps(phases, flips.delta);
+            p.r = of.output_patches(phases, flips.output_signs);
+            p.input_signs = of.inputs_in(phases, flips.input_signs);
         }
+        _ => {}
     }
-
-    fn input_patches(self, images: View<'_>) -> Patches {
-        self.patches(self.inputs(images), self.0.output(), Axis::both(self.0.window, self.0.input))
-    }
-
-    /// The outputs that each input pixel has a part in.
-    fn output_patches(self, images: View<'_>) -> Patches {
-        let [y, x] = Axis::both(self.0.window, self.0.input);
-        let [_, down, across] = self.0.output();
-        self.patches(self.outputs(images), self.0.input, [y.reversed(down), x.reversed(across)])
-    }
-
-    /// The first group's rows.
-    fn weights(self, all: View<'_>) -> Matrix {
-        all.rows(0..self.0.group()[0]).into()
-    }
-
-    /// The same with a row for each output channel and tap, and a column for each input channel.
-    fn weights_by_tap(self, all: View<'_>) -> Planes {
-        let own = all.rows(0..self.0.group()[0]);
-        let [height, width] = self.0.window.kernel_size;
-        let planes = Self(Convolution { groups: 1, ..self.0 })
-            .planes(own, [self.0.group()[1], height, width]);
-        Planes { group_pitch: own.shape()[0] as u64 * planes.pitch, ..planes }
-    }
-
-    fn bias(self, all: Option<View<'_>>) -> Matrix {
-        all.map(|all| all.block(0..1, 0..self.0.group()[0])).into()
-    }
-
-    fn product<P>(self, entries: ProductEntries<P>, second: Second, size: [u32; 3]) -> Product<P> {
-        Product { entries, second, size, sides: Sides::Images(self.0.groups) }
-    }
+    p
 }
 
 impl Cuda {
@@ -97,9 +50,9 @@ impl Cuda {
         &self,
         convolution: Convolution,
         op: Forward<'_>,
-        precision: Precision,
+        mode: Mode,
     ) -> Result<()> {
-        let of = Geometry(convolution);
+        let of = Geometry { convolution, layout: mode.layout };
         let second = Second::of_forward(op.sample.as_ref());
         let mut p = ConvolutionForwardParams {
             x: of.input_patches(op.x),
@@ -112,60 +65,50 @@ impl Cuda {
         match op.sample {
             Some(Sample::Lrt { s, noise, r }) => {
                 let row_offset = noise.row_offset.wrapping_mul(p.y.positions.value);
-                (p.s, p.noise) = (of.weights(s), self.noise(Noise { row_offset, ..noise }));
+                p.s = of.weights(s);
+                p.noise = self.noise(Noise { row_offset, ..noise });
                 p.r = r.map(|r| of.outputs(r.view())).unwrap_or_default();
             }
             Some(Sample::Flipout(flips)) => {
-                (p.s, p.input_signs, p.r) = (
-                    of.weights(flips.delta),
-                    of.input_patches(flips.input_signs),
-                    of.outputs(flips.output_signs),
-                );
+                p.s = of.weights(flips.delta);
+                p.input_signs = of.input_patches(flips.input_signs);
+                p.r = of.outputs(flips.output_signs);
             }
             _ => {}
         }
         let size = [p.y.rows, p.y.cols, p.w.cols];
-        self.product(of.product(entries::CONVOLVE, second, size), precision, p)
+        self.in_groups(
+            convolution,
+            GroupProduct { entries: entries::CONVOLVE, second, size },
+            mode,
+            p,
+        )
     }
 
+    /// One launch for each phase, so that a stride makes no products with zeros.
     pub(super) fn convolve_back(
         &self,
         convolution: Convolution,
         op: BackwardInput<'_>,
-        precision: Precision,
+        mode: Mode,
     ) -> Result<()> {
-        let of = Geometry(convolution);
+        let of = Geometry { convolution, layout: mode.layout };
         let second = Second::of_backward(op.sampled);
-        let mut p = ConvolutionInputParams {
-            g: of.output_patches(op.g),
-            w: of.weights_by_tap(op.w),
-            x: of.inputs(op.x),
-            dx: of.inputs(op.dx.view()),
-            input_activation: op.input_activation as u32,
-            ..Default::default()
-        };
-        match op.sampled {
-            Sampled::Lrt { r } => (p.s, p.r) = (of.weights_by_tap(op.s), of.output_patches(r)),
-            Sampled::Flipout { flips, .. } => {
-                (p.s, p.r, p.input_signs) = (
-                    of.weights_by_tap(flips.delta),
-                    of.output_patches(flips.output_signs),
-                    of.inputs(flips.input_signs),
-                );
-            }
-            _ => {}
-        }
-        let size = [p.dx.rows, p.dx.cols, p.w.rows];
-        self.product(of.product(entries::CONVOLVE_BACK, second, size), precision, p)
+        of.phases().try_for_each(|phases| {
+            let p = input_params(of, phases, &op);
+            let size = [p.dx.rows, p.dx.cols, p.w.rows];
+            let product = GroupProduct { entries: entries::CONVOLVE_BACK, second, size };
+            self.in_groups(convolution, product, mode, p)
+        })
     }
 
     pub(super) fn correlate(
         &self,
         convolution: Convolution,
         op: BackwardWeight<'_>,
-        precision: Precision,
+        mode: Mode,
     ) -> Result<()> {
-        let of = Geometry(convolution);
+        let of = Geometry { convolution, layout: mode.layout };
         let second = Second::of_backward(op.sampled);
         let mut p = ConvolutionWeightParams {
             g: of.outputs(op.g),
@@ -180,15 +123,33 @@ impl Cuda {
             Sampled::Lrt { r } => p.r = of.outputs(r),
             Sampled::Shared { weight_r } => p.weight_r = of.weights(weight_r),
             Sampled::Flipout { flips, weight_r } => {
-                (p.r, p.input_signs, p.weight_r) = (
-                    of.outputs(flips.output_signs),
-                    of.input_patches(flips.input_signs),
-                    of.weights(weight_r),
-                );
+                p.r = of.outputs(flips.output_signs);
+                p.input_signs = of.input_patches(flips.input_signs);
+                p.weight_r = of.weights(weight_r);
             }
             _ => {}
         }
         let size = [p.dw.rows, p.dw.cols, p.g.rows];
-        self.product(of.product(entries::CORRELATE, second, size), precision, p)
+        self.in_groups(
+            convolution,
+            GroupProduct { entries: entries::CORRELATE, second, size },
+            mode,
+            p,
+        )
+    }
+
+    fn in_groups<P: Params>(
+        &self,
+        convolution: Convolution,
+        GroupProduct { entries, second, size }: GroupProduct<P>,
+        mode: Mode,
+        params: P,
+    ) -> Result<()> {
+        let product = Product { entries, second, size, sides: Sides::Images(convolution.groups) };
+        if is_narrow(convolution) {
+            self.narrow_product(convolution, product, mode, params)
+        } else {
+            self.product(product, mode.precision, params)
+        }
     }
 }

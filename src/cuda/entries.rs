@@ -4,12 +4,13 @@
 use std::marker::PhantomData;
 
 use super::cost::Epilogue;
-use super::modules::Module;
+use super::modules::{Kernel, Module};
 use super::params::{
     ActivateParams, BackwardInputParams, BackwardWeightParams, ConvolutionForwardParams,
     ConvolutionInputParams, ConvolutionWeightParams, DropoutParams, ForwardParams, GatherParams,
     KlParams, NoiseParams, PoolParams, PosteriorParams, SampleOutputsParams, SampleWeightsParams,
-    ScoreParams, SparseParams, SumParams, UpdateParams, UpdatePosteriorParams,
+    ScoreParams, SparseLayerParams, SparseNetworkParams, SparsePickParams, SumParams,
+    TransposeParams, UpdateParams, UpdatePosteriorParams,
 };
 use crate::ops::{Divergence, Prior, Variance};
 
@@ -19,6 +20,12 @@ pub(super) struct Entry<P> {
     pub module: Module,
     pub name: &'static str,
     params: PhantomData<P>,
+}
+
+impl<P> Entry<P> {
+    pub(super) fn kernel(&self) -> Kernel {
+        Kernel { module: self.module, name: self.name, mainloop: None }
+    }
 }
 
 /// A product's kernels, whose first argument is a `P`. The planner chooses their module and their
@@ -108,9 +115,17 @@ entries! {
         CONVERT = convert(SumParams);
     }
     Sparse {
-        SPARSE_NETWORK = sparse_network(SparseParams);
-        SPARSE_PICK = sparse_pick(SparseParams);
-        SPARSE_LAYER = sparse_layer(SparseParams);
+        SPARSE_NETWORK = sparse_network(SparseNetworkParams);
+    }
+    SparseLayer {
+        SPARSE_PICK = sparse_pick(SparsePickParams);
+        SPARSE_ROWS = sparse_rows(SparseLayerParams);
+        SPARSE_SITES = sparse_sites(SparseLayerParams);
+        SPARSE_SITES_MASKED = sparse_sites_masked(SparseLayerParams);
+        SPARSE_SITES_BOUNDED = sparse_sites_bounded(SparseLayerParams);
+    }
+    Transpose {
+        TRANSPOSE = transpose(TransposeParams);
     }
     Batch {
         FILL_NOISE = fill_noise(NoiseParams);
@@ -180,7 +195,8 @@ mod tests {
 
     fn assert_products_take<P>(module: Module, entries: ProductEntries<P>) {
         for name in [entries.plain, entries.lrt, entries.flipout] {
-            assert_takes(module, &format!("{name}_small"), size_of::<P>());
+            let suffix = if matches!(module, Module::Narrow(_)) { "" } else { "_small" };
+            assert_takes(module, &format!("{name}{suffix}"), size_of::<P>());
         }
     }
 
@@ -198,9 +214,10 @@ mod tests {
         assert_products_take(linear, BACKWARD_INPUT);
         assert_products_take(linear, BACKWARD_WEIGHT);
         assert_products_take(linear, BACKWARD_UPDATE);
-        let convolution = Module::Convolution(Precision::Bf16);
-        assert_products_take(convolution, CONVOLVE);
-        assert_products_take(convolution, CONVOLVE_BACK);
-        assert_products_take(convolution, CORRELATE);
+        for convolution in [Module::Convolution(Precision::Bf16), Module::Narrow(Precision::Bf16)] {
+            assert_products_take(convolution, CONVOLVE);
+            assert_products_take(convolution, CONVOLVE_BACK);
+            assert_products_take(convolution, CORRELATE);
+        }
     }
 }

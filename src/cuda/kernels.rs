@@ -124,7 +124,7 @@ impl CudaKernels {
         let hopper = on_hopper.then_some(Module::Hopper);
         let mut all = Module::COMMON
             .into_iter()
-            .chain([Module::Portable(precision), Module::Convolution(precision)])
+            .chain([Module::Portable, Module::Convolution, Module::Narrow].map(|of| of(precision)))
             .chain(hopper);
         all.try_for_each(|module| self.modules.compile_all(module))
     }

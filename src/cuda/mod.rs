@@ -8,10 +8,12 @@ mod driver;
 mod entries;
 mod footprint;
 mod graph;
+mod images;
 mod kernels;
 mod mainloop;
 mod memory;
 mod modules;
+mod narrow;
 mod params;
 mod path;
 mod plan;
@@ -19,8 +21,10 @@ mod products;
 mod ptx;
 mod queue;
 mod sparse;
+mod sparse_layer;
 mod step;
 mod tensor_map;
+mod transpose;
 
 use std::num::NonZero;
 use std::sync::Arc;
@@ -42,6 +46,7 @@ use driver::failed;
 use entries::Entry;
 use memory::DeviceBuffer;
 use modules::Kernel;
+use params::Schedule;
 use plan::Launch;
 use queue::Queue;
 
@@ -90,10 +95,13 @@ impl Cuda {
         Ok(Self { queue, kernels, workspace, salt: 0, live: None, graphs: options.graphs })
     }
 
-    /// The addresses of split-K's parts, and of its counters, which are zero for the next kernel.
-    fn split_workspace(&self) -> Result<[u64; 2]> {
+    /// A schedule that has only split-K's workspace, whose counters are zero for the next kernel.
+    fn with_workspace(&self, splits: usize, arguments: &mut Arguments) -> Result<Schedule> {
+        if splits == 1 {
+            return Ok(Schedule::default());
+        }
         let bytes = self.kernels.counter_bytes();
-        let counters = match self.workspace {
+        let arrivals = match self.workspace {
             Workspace::Own(ref buffer) => buffer.address(),
             Workspace::Borrowed(address) => {
                 // SAFETY: the caller lent a whole workspace for this stream.
@@ -102,7 +110,10 @@ impl Cuda {
                 address
             }
         };
-        Ok([counters + bytes as u64, counters])
+        let parts = arrivals + bytes as u64;
+        // The counters stand for the whole workspace, so that split products take turns.
+        arguments.footprint.add(arrivals..parts, true);
+        Ok(Schedule { parts, arrivals, ..Schedule::default() })
     }
 
     fn noise(&self, noise: Noise) -> params::Noise {
@@ -135,8 +146,7 @@ impl Cuda {
 
     /// Queues a kernel whose threads stride over their work.
     fn strided<P: Params>(&self, entry: Entry<P>, threads: usize, params: P) -> Result<()> {
-        let kernel = Kernel { module: entry.module, name: entry.name, mainloop: None };
-        self.launch(kernel, plan::strided(threads), Arguments::new(params))
+        self.launch(entry.kernel(), plan::strided(threads), Arguments::new(params))
     }
 }
 

@@ -22,28 +22,41 @@ const QUIET_WAIT: Duration = Duration::from_millis(50);
 pub(super) enum Module {
     Portable(Precision),
     Convolution(Precision),
+    Narrow(Precision),
     Hopper,
     PerExample,
     Weights,
     Units,
     Sparse,
+    SparseLayer,
+    Transpose,
     Batch,
 }
 
 impl Module {
     /// Those that serve every precision.
-    pub(super) const COMMON: [Self; 5] =
-        [Self::PerExample, Self::Weights, Self::Units, Self::Sparse, Self::Batch];
+    pub(super) const COMMON: [Self; 7] = [
+        Self::PerExample,
+        Self::Weights,
+        Self::Units,
+        Self::Sparse,
+        Self::SparseLayer,
+        Self::Transpose,
+        Self::Batch,
+    ];
 
     pub(super) fn kernels(self) -> impl Iterator<Item = &'static Embedded> {
         let name = match self {
             Self::Portable(precision) => format!("portable_{precision}"),
             Self::Convolution(precision) => format!("convolution_{precision}"),
+            Self::Narrow(precision) => format!("narrow_{precision}"),
             Self::Hopper => "hopper".into(),
             Self::PerExample => "per_example".into(),
             Self::Weights => "weights".into(),
             Self::Units => "units".into(),
             Self::Sparse => "sparse".into(),
+            Self::SparseLayer => "sparse_layer".into(),
+            Self::Transpose => "transpose".into(),
             Self::Batch => "batch".into(),
         };
         KERNELS.iter().filter(move |kernel| kernel.module == name)

@@ -46,15 +46,16 @@ params! {
         data: u64, pitch: u64, rows: u32, cols: u32, dtype: u32, aligned: u16, written: u8,
         element_bytes: u8,
     }
-    struct Divisor { value: u32, multiplier: u32, shift: u32 }
+    struct Divisor { value: u32, negated: u32, multiplier: u32, shift: u32 }
     struct Planes {
         data: u64, pitch: u64, group_pitch: u64, rows: u32, cols: u32, dtype: u32,
-        channel_pitch: u32, pixel_pitch: u32, positions: Divisor,
+        channel_pitch: u32, y_pitch: u32, x_pitch: u32, positions: Divisor, width: Divisor,
+        piece_bytes: u32, padding: u32,
     }
-    struct Axis { stride: i32, dilation: i32, padding: i32, every: Divisor, size: u32 }
+    struct Axis { stride: i32, dilation: i32, padding: i32, size: u32 }
     struct Patches {
-        planes: Planes, width: Divisor, taps: Divisor, tap_width: Divisor, y: Axis, x: Axis,
-        padding: u32,
+        planes: Planes, run: Divisor, tap_width: Divisor, y: Axis, x: Axis,
+        tap_by_tap: u32, padding: u32,
     }
     struct Noise { salt: u64, key: [u32; 2], draw: u32, row_offset: u32 }
     struct Coefficients { decay1: f32, gain1: f32, decay2: f32, gain2: f32, rate: f32, epsilon: f32 }
@@ -99,6 +100,7 @@ params! {
         g: Planes, r: Planes, x: Patches, input_signs: Patches,
         weight_r: Matrix, dw: Matrix, ds: Matrix, db: Matrix, accumulate: u32, padding: u32,
     }
+    struct NarrowGrid { channels: u32, lanes: u32, kernel_size: [u32; 2] }
     struct PosteriorParams {
         theta: Matrix, spread: Matrix, first: Matrix, second: Matrix,
         live_factor: u64, prior_precision: f32, log_prior_scale: f32, cutoff: f32, factor: f32,
@@ -125,15 +127,26 @@ params! {
         x: Matrix, g: Matrix, out: Matrix, y_axis: Axis, x_axis: Axis,
         kernel_size: [u32; 2], output: [u32; 2],
     }
+    struct TransposeParams {
+        from: Matrix, to: Matrix, from_row_pitch: u64, to_row_pitch: u64,
+        count: u32, rows: u32, cols: u32, width_log2: u32,
+    }
     struct Slide { taps: u32, stride: u32, dilation: u32, padding: u32, size: u32, output: u32 }
     struct SparseLayer {
         offsets: u64, columns: u64, values: u64, bias: u64,
         count: u32, group_inputs: u32, group_outputs: u32, outputs: u32,
         y: Slide, x: Slide, pool_y: Slide, pool_x: Slide, activation: u32, padding: u32,
     }
-    struct SparseParams {
-        x: Matrix, inputs: Matrix, y: Matrix, from: u64, to: u64,
-        picked: u32, layers: u32, side: u32, second: u32,
+    struct Strided { data: u64, example_pitch: u64, channel_pitch: u32, pixel_pitch: u32 }
+    struct SparsePickParams { x: Matrix, inputs: Matrix, to: Strided, picked: u32, padding: u32 }
+    struct SparseLayerParams {
+        layer: SparseLayer, from: Strided, to: Strided,
+        group_outputs: Divisor, taps: Divisor, tap_width: Divisor,
+        positions: Divisor, width: Divisor, sites: Divisor,
+        channels: u32, lanes_log2: u32, run: u32, padding: u32,
+    }
+    struct SparseNetworkParams {
+        x: Matrix, inputs: Matrix, y: Matrix, picked: u32, layers: u32, side: u32, second: u32,
     }
     struct SparseLayers { all: [SparseLayer; ops::SparseForward::MAX_LAYERS] }
     struct ActivateParams { x: Matrix, g: Matrix, out: Matrix, activation: u32, padding: u32 }
@@ -194,6 +207,7 @@ impl From<usize> for Divisor {
         let shift = 31 + value.next_power_of_two().ilog2();
         Self {
             value: value as u32,
+            negated: (value as u32).wrapping_neg(),
             multiplier: (1u64 << shift).div_ceil(value as u64) as u32,
             shift,
         }
@@ -207,20 +221,8 @@ impl Axis {
             stride: window.stride[axis] as i32,
             dilation: window.dilation[axis] as i32,
             padding: window.padding[axis] as i32,
-            every: 1.into(),
             size: size as u32,
         })
-    }
-
-    /// From the pixels to the `size` positions.
-    pub(super) fn reversed(self, size: usize) -> Self {
-        Self {
-            stride: 1,
-            dilation: -self.dilation,
-            padding: -self.padding,
-            every: (self.stride as usize).into(),
-            size: size as u32,
-        }
     }
 }
 
@@ -272,7 +274,10 @@ mod tests {
     use std::process::Command;
 
     use super::super::mainloop::{HOPPER_REGISTERS, HOPPER_TILES, Mainloop};
+    use super::super::narrow::{SQUARE_SIDE, THREAD_ROWS};
     use super::super::plan::BLOCK_THREADS;
+    use super::super::sparse_layer::THREAD_SITES;
+    use super::super::transpose::TILE_VALUES;
     use crate::ops::Distribution;
     use crate::{Activation, DType};
 
@@ -303,6 +308,9 @@ mod tests {
         checks.push(format!("kBlockThreads == {BLOCK_THREADS}"));
         let distributions = [Distribution::Normal, Distribution::Sign];
         checks.extend(distributions.map(|kind| format!("k{kind:?} == {}", kind as u32)));
+        checks.push(format!("kNarrowRows == {THREAD_ROWS} && kNarrowSide == {SQUARE_SIDE}"));
+        checks.push(format!("kSparseSites == {THREAD_SITES}"));
+        checks.push(format!("kTransposeTileLog2 == {}", TILE_VALUES.ilog2()));
         checks.push(format!("kHopperTiles == {HOPPER_TILES}"));
         checks.push(format!("kHopperRegisters == {HOPPER_REGISTERS}"));
         for mainloop in [Mainloop::Tiny, Mainloop::Small, Mainloop::Large] {

@@ -12,7 +12,7 @@ pub(super) const BLOCK_THREADS: u32 = 256;
 const MAX_STRIDED_BLOCKS: usize = 1 << 16;
 /// The splits that are tried. One warp adds all parts, so more would only lengthen that.
 const SPLITS: [usize; 14] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, MAX_SPLITS];
-const MAX_SPLITS: usize = 128;
+pub(super) const MAX_SPLITS: usize = 128;
 
 /// A one-dimensional launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +30,8 @@ pub(super) struct Problem {
     pub recipe: Recipe,
     /// Whether TMA can read every operand.
     pub mappable: bool,
-    /// For a convolution, the number of such products. It has 64x64 tiles only.
+    /// For a convolution, the number of such products. It has no tiny tiles, and large ones only
+    /// at 16 bits.
     pub groups: Option<usize>,
 }
 
@@ -116,15 +117,17 @@ impl Planner {
 
     fn mainloops(&self, problem: Problem) -> impl Iterator<Item = Mainloop> {
         let precision = problem.recipe.precision;
+        let is_convolution = problem.groups.is_some();
         let can = move |mainloop| match mainloop {
-            Mainloop::Tiny | Mainloop::Small => true,
+            Mainloop::Tiny => !is_convolution,
+            Mainloop::Small => true,
+            Mainloop::Large if is_convolution => precision.dtype().size() == 2,
             Mainloop::Large => precision != Precision::F32,
             Mainloop::Hopper => precision == Precision::Bf16 && problem.mappable,
         };
         let allowed: &[_] = match self.path {
-            _ if problem.groups.is_some() => &[Mainloop::Small],
-            GpuPath::Tiny => &[Mainloop::Tiny],
-            GpuPath::Small => &[Mainloop::Small],
+            GpuPath::Tiny if can(Mainloop::Tiny) => &[Mainloop::Tiny],
+            GpuPath::Tiny | GpuPath::Small => &[Mainloop::Small],
             GpuPath::Large if can(Mainloop::Large) => &[Mainloop::Large],
             GpuPath::Hopper if can(Mainloop::Hopper) => &[Mainloop::Hopper],
             GpuPath::Any => &[Mainloop::Tiny, Mainloop::Small, Mainloop::Large, Mainloop::Hopper],
@@ -203,6 +206,17 @@ mod tests {
         use Mainloop::{Hopper, Large, Small, Tiny};
         let mainloops = GpuPath::NAMED.map(|path| forward(path, [4096; 3]).mainloop);
         assert_eq!(mainloops, [Large, Hopper, Tiny, Small, Large, Hopper]);
+    }
+
+    #[test]
+    fn a_convolution_gets_large_tiles_only_at_16_bits_and_if_its_channels_fill_them() {
+        let mainloop = |precision, channels| {
+            let linear = problem(Epilogue::Output, precision, [100_352, channels, 9 * channels]);
+            H100.product(Problem { groups: Some(1), mappable: false, ..linear }).unwrap().0.mainloop
+        };
+        assert_eq!(mainloop(Precision::Bf16, 256), Mainloop::Large);
+        assert_eq!(mainloop(Precision::Bf16, 64), Mainloop::Small);
+        assert_eq!(mainloop(Precision::Tf32, 256), Mainloop::Small);
     }
 
     #[test]

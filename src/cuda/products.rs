@@ -40,6 +40,16 @@ impl Second {
     }
 }
 
+impl<P> ProductEntries<P> {
+    pub(super) fn name(&self, second: Second) -> &'static str {
+        match second {
+            Second::Nothing => self.plain,
+            Second::Lrt => self.lrt,
+            Second::Flipout => self.flipout,
+        }
+    }
+}
+
 pub(super) struct Product<P> {
     pub entries: ProductEntries<P>,
     pub second: Second,
@@ -63,14 +73,6 @@ pub(super) struct Matrices {
 }
 
 impl<P> Product<P> {
-    fn name(&self) -> &'static str {
-        match self.second {
-            Second::Nothing => self.entries.plain,
-            Second::Lrt => self.entries.lrt,
-            Second::Flipout => self.entries.flipout,
-        }
-    }
-
     fn problem(&self, precision: Precision) -> Problem {
         let (products, operands) = match self.second {
             Second::Nothing => (1, 2),
@@ -116,17 +118,16 @@ impl Cuda {
             }
         };
         arguments.set_within_footprint(1, schedule);
-        let kernel = Kernel { module, name: product.name(), mainloop: Some(plan.mainloop) };
+        let kernel = Kernel {
+            module,
+            name: product.entries.name(product.second),
+            mainloop: Some(plan.mainloop),
+        };
         self.launch(kernel, launch, arguments)
     }
 
     fn schedule(&self, plan: &Plan, arguments: &mut Arguments) -> Result<Schedule> {
-        let [parts, arrivals] = if plan.splits > 1 { self.split_workspace()? } else { [0; 2] };
-        // The counters stand for the whole workspace, so that split products take turns.
-        arguments.footprint.add(arrivals..parts, true);
         Ok(Schedule {
-            parts,
-            arrivals,
             tile_rows: plan.tile_rows as u32,
             tile_cols: plan.tile_cols as u32,
             pieces: plan.pieces() as u32,
@@ -134,7 +135,7 @@ impl Cuda {
             splits: plan.splits as u32,
             steps: plan.steps as u32,
             steps_per_split: plan.steps_per_split() as u32,
-            mapped_outputs: 0,
+            ..self.with_workspace(plan.splits, arguments)?
         })
     }
 

@@ -1,18 +1,16 @@
 //! Launching pruned layers: all in one kernel if they are small, and else one by one.
 
-use super::Cuda;
 use super::call::Arguments;
-use super::entries::{self, Entry};
-use super::modules::Kernel;
-use super::params::{Slide, SparseLayer, SparseLayers, SparseParams};
+use super::params::{Slide, SparseLayer, SparseLayers, SparseNetworkParams};
 use super::plan::{self, BLOCK_THREADS, Launch};
-use crate::ops::{self, SparseForward, Window};
-use crate::{Error, Result};
+use super::{Cuda, entries};
+use crate::Result;
+use crate::ops::{self, ImageLayout, SparseForward, Window};
 
 /// The shared memory that any kernel may have.
 const SHARED_BYTES: usize = 48 * 1024;
 
-/// One block can do this many multiplications in about the time of a few launches.
+/// A multiprocessor can do this many multiplications in about the time of a few launches.
 const BLOCK_WORK: usize = 1 << 17;
 
 fn slides(window: Window, image: [usize; 3]) -> [Slide; 2] {
@@ -60,82 +58,54 @@ impl From<&ops::SparseLayer<'_>> for SparseLayer {
     }
 }
 
-impl Cuda {
-    fn sparse(
-        &self,
-        entry: Entry<SparseParams>,
-        launch: Launch,
-        params: SparseParams,
-        layers: &[ops::SparseLayer<'_>],
-    ) -> Result<()> {
-        let mut arguments = Arguments::new(params);
-        let mut all = SparseLayers::default();
-        all.all.iter_mut().zip(layers).for_each(|(to, from)| *to = from.into());
-        arguments.set(1, all);
-        self.launch(
-            Kernel { module: entry.module, name: entry.name, mainloop: None },
-            launch,
-            arguments,
-        )
-    }
+/// The values in the widest input of every other layer, aligned to 16 bytes.
+fn buffer_rows(layers: &[ops::SparseLayer<'_>]) -> usize {
+    let inputs = layers.iter().step_by(2).map(|layer| layer.convolution.input.iter().product());
+    inputs.max().unwrap_or(0usize).next_multiple_of(4)
+}
 
-    pub(super) fn launch_sparse(&self, op: SparseForward<'_>) -> Result<()> {
+impl Cuda {
+    pub(super) fn launch_sparse(&self, op: SparseForward<'_>, layout: ImageLayout) -> Result<()> {
         let batch = op.x.shape()[0];
-        let picked = op.inputs.unwrap_or(op.x).shape()[1];
         let layers = op.layers;
-        let buffer = (size_of::<f32>() * batch * op.widest()) as u64;
-        let mut p = SparseParams {
+        let multiprocessors = self.kernels.planner.multiprocessors;
+        let work_of = |layer: &ops::SparseLayer<'_>| {
+            layer.values.width().saturating_mul(layer.convolution.positions())
+        };
+        let example_work = layers.iter().map(work_of).fold(0, usize::saturating_add);
+        let is_small = example_work.saturating_mul(batch.div_ceil(multiprocessors)) <= BLOCK_WORK;
+        // A lone layer has no launches to save.
+        let is_chain = layers.len() + usize::from(op.inputs.is_some()) > 1;
+        if !(is_small && is_chain) {
+            return self.launch_layer_by_layer(op, layout);
+        }
+
+        // The layers' inputs take turns in two buffers.
+        let first_rows = buffer_rows(layers);
+        let rows = first_rows + buffer_rows(&layers[1..]);
+        let bytes = |side: usize| size_of::<f32>() * rows * (side | 1);
+        let suits = |&side: &usize| {
+            bytes(side) <= SHARED_BYTES && (side == 1 || batch >= side * multiprocessors)
+        };
+        let Some(side) = [32, 16, 8, 4, 2, 1].into_iter().find(suits) else {
+            return self.launch_layer_by_layer(op, layout);
+        };
+        let mut arguments = Arguments::new(SparseNetworkParams {
             x: op.x.into(),
             inputs: op.inputs.into(),
             y: op.y.into(),
-            picked: picked as u32,
+            picked: op.inputs.unwrap_or(op.x).width() as u32,
             layers: layers.len() as u32,
-            ..SparseParams::default()
+            side: side as u32,
+            second: first_rows as u32,
+        });
+        let mut all = SparseLayers::default();
+        all.all.iter_mut().zip(layers).for_each(|(to, from)| *to = from.into());
+        arguments.set(1, all);
+        let launch = Launch {
+            shared_bytes: bytes(side) as u32,
+            ..plan::strided(batch.div_ceil(side) * BLOCK_THREADS as usize)
         };
-        if layers.is_empty() {
-            return self.sparse(entries::SPARSE_PICK, plan::strided(batch * picked), p, &[]);
-        }
-        // The layers' inputs take turns in two buffers, each aligned to 16 bytes.
-        let [even, odd] = [0, 1].map(|first| {
-            layers
-                .iter()
-                .skip(first)
-                .step_by(2)
-                .map(|layer| layer.convolution.input.iter().product())
-                .max()
-                .unwrap_or(0usize)
-                .next_multiple_of(4)
-        });
-        let bytes = |side: usize| size_of::<f32>() * (even + odd) * (side | 1);
-        let multiprocessors = self.kernels.planner.multiprocessors;
-        let work: usize = layers
-            .iter()
-            .map(|layer| layer.values.shape()[1] * layer.convolution.positions())
-            .sum();
-        let side = [32, 16, 8, 4, 2, 1].into_iter().find(|&side| {
-            bytes(side) <= SHARED_BYTES && (side == 1 || batch >= side * multiprocessors)
-        });
-        if let Some(side) = side.filter(|&side| work <= BLOCK_WORK || side >= 8) {
-            (p.side, p.second) = (side as u32, even as u32);
-            let launch = Launch {
-                shared_bytes: bytes(side) as u32,
-                ..plan::strided(batch.div_ceil(side) * BLOCK_THREADS as usize)
-            };
-            return self.sparse(entries::SPARSE_NETWORK, launch, p, layers);
-        }
-        let scratch = op
-            .scratch
-            .ok_or_else(|| Error::Invalid("sparse_forward: a GPU needs `scratch`".into()))?
-            .layout()
-            .address;
-        (p.side, p.to) = (batch.next_power_of_two().min(32) as u32, scratch);
-        self.sparse(entries::SPARSE_PICK, plan::strided(batch * picked), p, &[])?;
-        (1..).zip(layers.chunks(1)).try_for_each(|(next, layer)| {
-            (p.from, p.to) =
-                (p.to, if next < layers.len() { scratch + next as u64 % 2 * buffer } else { 0 });
-            let warps =
-                batch.div_ceil(p.side as usize) * layer[0].output().iter().product::<usize>();
-            self.sparse(entries::SPARSE_LAYER, plan::strided(warps.saturating_mul(32)), p, layer)
-        })
+        self.launch(entries::SPARSE_NETWORK.kernel(), launch, arguments)
     }
 }
