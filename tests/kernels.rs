@@ -3,12 +3,16 @@
 mod common;
 
 use std::num::NonZero;
+use std::ops::Range;
 
 use cudarc::driver::result;
 use gpu_sim::{Counters, Kernel, StandIn};
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
 use sparse_vd::bench::Workload;
 use sparse_vd::conformance::Case;
-use sparse_vd::ops::{FillNoise, Forward, Sample};
+use sparse_vd::nn::{Backward, Connection, Pass, Sampling, Spec, Target};
+use sparse_vd::ops::{Convolution, FillNoise, Forward, ImageLayout, Sample, Window};
 use sparse_vd::tensor::{Layout, Location};
 use sparse_vd::uncertainty::{Laplace, LaplaceConfig, Model, PredictOptions, Selection};
 use sparse_vd::{Activation, DType, Device, Error, Noise, Precision, View, ViewMut, conformance};
@@ -39,6 +43,103 @@ fn forced(path: GpuPath, splits: usize) -> CudaOptions {
     CudaOptions { path, splits: NonZero::new(splits), ..CudaOptions::default() }
 }
 
+/// The interpreter is slow, so a case runs only where it meets other code than in the other runs.
+fn is_worth_running(case: &Case, precision: Precision, options: CudaOptions) -> bool {
+    let is_planned = options == CudaOptions::default();
+    let is_unsplit = options.splits == NonZero::new(1);
+    let is_product = case.group() == "forward" || case.group().starts_with("backward");
+    // Large cases test indexing, which the precisions share. Products are dearest here.
+    let suits_large = precision == Precision::Bf16 || precision == Precision::F32 && !is_product;
+    if case.is_large() && !suits_large {
+        return false;
+    }
+    match case.group() {
+        // It is f32 at every precision. The GPU of compute 9.0 has so few multiprocessors that it
+        // shares out the work otherwise.
+        "sparse_forward" if is_planned => precision == Precision::F32,
+        "sparse_forward" => options.path == GpuPath::Hopper && is_unsplit,
+        // The layouts differ in how they are loaded, which depends only on the size of an element.
+        "convolution" | "forward_mean" if case.name().contains("ChannelsFirst") => {
+            is_planned && matches!(precision, Precision::Bf16 | Precision::F32)
+        }
+        "convolution" if !is_planned => {
+            options.path == GpuPath::Large && precision != Precision::Tf32
+        }
+        _ if is_planned => true,
+        // A forced path changes only the products on tensor cores. Unsplit, their sums are longest.
+        _ => is_product && !case.name().contains("per-example") && (!case.is_large() || is_unsplit),
+    }
+}
+
+/// A padded convolution of Sparse VD, with a square kernel.
+fn convolution(input: [usize; 3], out_channels: usize, side: usize, stride: usize) -> Spec {
+    let window = Window { padding: [side / 2; 2], ..Window::square(side, stride) };
+    Spec::new(Connection::Conv2d(Convolution { input, out_channels, window, groups: 1 }))
+}
+
+/// A layer's output and all of its gradients, from seeded values.
+fn pass_results(
+    device: &Device,
+    spec: &Spec,
+    batch: usize,
+    estimator: Option<Estimator>,
+) -> Vec<Vec<f32>> {
+    let dtype = device.precision().dtype();
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(0);
+    let mut tensor = |dtype, shape: [usize; 2], range: Range<f32>| {
+        let values =
+            Vec::from_iter((0..shape[0] * shape[1]).map(|_| random.random_range(range.clone())));
+        device.tensor_as(dtype, &values, shape).unwrap()
+    };
+    let mut parameters = spec.shapes().map(|shape| tensor(DType::F32, shape, -0.3..0.3));
+    parameters.spread = Some(tensor(DType::F32, spec.weights(), -8.0..-4.0));
+    let x = tensor(dtype, [batch, spec.inputs()], -1.0..1.0);
+    let g = tensor(dtype, [batch, spec.outputs()], -1.0..1.0);
+    let mut y = device.zeros(DType::F32, g.shape()).unwrap();
+    let mut dx = device.zeros(dtype, x.shape()).unwrap();
+    let mut gradients = spec.shapes().map(|shape| device.zeros(DType::F32, shape).unwrap());
+    let sizes = spec.workspace_sizes_at(Target::of(device), estimator);
+    let [mut saved, mut scratch] =
+        sizes.map(|size| device.zeros(DType::U8, size.shape(batch)).unwrap());
+
+    let sampling = estimator.map(|estimator| Sampling { estimator, ..Sampling::default() });
+    let pass =
+        Pass::new(device, spec, parameters.as_ref().map(Tensor::view), x.view(), sampling).unwrap();
+    pass.forward(saved.view_mut(), y.view_mut()).unwrap();
+    pass.backward(Backward {
+        saved: saved.view(),
+        scratch: scratch.view_mut(),
+        g: g.view(),
+        input_activation: Activation::Tanh,
+        dx: Some(dx.view_mut()),
+        gradients: Some(gradients.as_mut().map(Tensor::view_mut)),
+    })
+    .unwrap();
+    [y, dx].into_iter().chain(gradients).map(|tensor| tensor.to_vec().unwrap()).collect()
+}
+
+#[test]
+fn only_a_gpu_with_its_channels_first_pays_for_turning_them() {
+    let spec = convolution([16, 6, 5], 8, 3, 1);
+    let precision = Precision::Bf16;
+    for estimator in [None, Some(Estimator::Lrt)] {
+        let sizes = |on_gpu, layout| {
+            spec.workspace_sizes_at(Target { on_gpu, layout, precision }, estimator)
+        };
+        let on_cpu = sizes(false, ImageLayout::ChannelsFirst);
+        let turned = sizes(true, ImageLayout::ChannelsFirst);
+        assert_eq!(sizes(true, ImageLayout::ChannelsLast), on_cpu);
+        for (workspace, anywhere) in
+            spec.workspace_sizes(precision, estimator).into_iter().enumerate()
+        {
+            assert!(on_cpu[workspace].per_example < turned[workspace].per_example);
+            for own in [on_cpu[workspace], turned[workspace]] {
+                assert!(own.fixed <= anywhere.fixed && own.per_example <= anywhere.per_example);
+            }
+        }
+    }
+}
+
 needs_kernels! {
     fn every_kernel_passes_conformance() {
         // Small cases get tiny tiles by themselves.
@@ -55,24 +156,10 @@ needs_kernels! {
         let hopper = [1, 3].map(|splits| (Precision::Bf16, forced(GpuPath::Hopper, splits)));
         let failures_of = |(precision, options): (Precision, CudaOptions)| {
             let device = simulated_with(precision, options);
-            let applies = |case: &&Case| {
-                let is_product = case.group() == "forward" || case.group().starts_with("backward");
-                // Large cases test indexing, which the precisions share. Products are dearest here.
-                let suits_large = precision == Precision::Bf16 || precision == Precision::F32 && !is_product;
-                if case.is_large() && !suits_large {
-                    return false;
-                }
-                if options == CudaOptions::default() {
-                    return true;
-                }
-                // A forced path changes only the products on tensor cores. Unsplit, their sums are longest.
-                let is_unsplit = options.splits == NonZero::new(1);
-                is_product && !case.name().contains("per-example") && (!case.is_large() || is_unsplit)
-            };
             let failure = |case: &Case| {
                 Some(format!("{precision} {options:?} {} {}: {}", case.group(), case.name(), case.run(&device).err()?))
             };
-            conformance::cases().iter().filter(applies).filter_map(failure).collect::<Vec<_>>()
+            conformance::cases().iter().filter(|case| is_worth_running(case, precision, options)).filter_map(failure).collect::<Vec<_>>()
         };
         let failures: Vec<_> = std::thread::scope(|scope| {
             let runs = planned.into_iter().chain(paths).chain(hopper);
@@ -86,6 +173,22 @@ needs_kernels! {
     fn a_small_network_follows_the_cpu_at_every_precision_and_on_hopper() {
         Precision::ALL.map(simulated).iter().for_each(common::assert_follows_the_cpu);
         common::assert_follows_the_cpu(&simulated_with(Precision::Bf16, forced(GpuPath::Hopper, 0)));
+    }
+
+    fn turning_the_channels_changes_no_result_and_no_noise() {
+        let specs = [convolution([8, 5, 4], 6, 3, 2), convolution([10, 3, 4], 8, 1, 1), convolution([3, 4, 4], 32, 3, 1)];
+        let estimators = Estimator::ALL.map(Some).into_iter().chain([None]);
+        for (precision, tolerance) in [(Precision::F32, 1e-4), (Precision::F16, 2e-2)] {
+            let devices = [simulated(precision), Device::reference().with_precision(precision).unwrap()];
+            for (spec, estimator) in estimators.clone().flat_map(|estimator| specs.map(|spec| (spec, estimator))) {
+                let [got, want] = devices.each_ref().map(|device| pass_results(device, &spec, 3, estimator));
+                for (got, want) in got.iter().zip(&want) {
+                    let largest = want.iter().fold(0.0f32, |largest, value| largest.max(value.abs()));
+                    let is_close = got.iter().zip(want).all(|(a, b)| (a - b).abs() <= tolerance * largest);
+                    assert!(is_close, "{precision} {estimator:?} {spec:?}: {got:?}, not {want:?}");
+                }
+            }
+        }
     }
 
     fn a_pruned_model_gives_the_masked_models_outputs() {
@@ -161,6 +264,20 @@ needs_kernels! {
                 let whole = counted.copied_bytes > 0 && counted.copied_bytes == 32 * counted.copied_sectors;
                 assert!(whole && counted.shared_passes > 0 && counted.bank_conflicts == 0, "{path:?} {precision} {estimator}: {counted:?}");
             }
+        }
+    }
+
+    fn convolutions_copy_whole_sectors_with_no_bank_conflicts() {
+        for (path, precision, channels) in [(GpuPath::Small, Precision::Bf16, 64), (GpuPath::Small, Precision::Tf32, 64), (GpuPath::Large, Precision::Bf16, 128)] {
+            let device = simulated_with(precision, forced(path, 1)).with_layout(ImageLayout::ChannelsLast);
+            let Location::Cuda { stream, .. } = device.location() else { unreachable!() };
+            // SAFETY: the device keeps its stream alive.
+            let traffic = || unsafe { StandIn::install().take_traffic(stream) };
+            traffic();
+            pass_results(&device, &convolution([channels, 8, 8], channels, 3, 1), 3, Some(Estimator::Lrt));
+            let counted = traffic();
+            let whole = counted.copied_bytes > 0 && counted.copied_bytes == 32 * counted.copied_sectors;
+            assert!(whole && counted.bank_conflicts == 0, "{path:?} {precision}: {counted:?}");
         }
     }
 

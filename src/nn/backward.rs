@@ -49,7 +49,7 @@ pub struct Backward<'a> {
 pub(crate) struct AtProduct<'a> {
     /// The gradient of the product's output, before the activation.
     pub g: View<'a>,
-    /// The noise that the product had.
+    /// The noise that the product had. A convolution's `r` may have its channels last.
     pub sampled: Sampled<'a>,
 }
 

@@ -54,6 +54,7 @@ pub use parameters::{MAX_WEIGHTS, Parameters, SPREAD_LIMIT};
 pub use pass::Pass;
 pub use sampling::{Draw, Estimator, Sampling};
 pub use spec::{Connection, PoolKind, Pruning, Spec};
+pub use stages::Target;
 #[cfg(feature = "models")]
 pub(crate) use stages::tail::{Tail, TailBuffers};
 pub use step::LayerStep;

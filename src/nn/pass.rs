@@ -1,7 +1,7 @@
 //! One layer on one batch, on borrowed memory, and its forward pass.
 
-use super::stages::Stages;
 use super::stages::operands::{OperandViews, Prepared};
+use super::stages::{Stages, Target};
 use super::{Parameters, Sampling, Spec};
 use crate::error::require;
 use crate::tensor::Cutter;
@@ -59,7 +59,7 @@ impl<'a> Pass<'a> {
             spec.inputs()
         );
         let estimator = sampling.map(|sampling| sampling.estimator);
-        let stages = Stages::new(spec, device.precision(), estimator);
+        let stages = Stages::new(spec, Target::of(device), estimator);
         Ok(Self { device, spec, stages, parameters, x, sampling, kept_operands: None })
     }
 

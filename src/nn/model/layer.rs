@@ -3,8 +3,8 @@
 use super::{OptimizerState, Stepping};
 use crate::error::require;
 use crate::nn::backward::AtProduct;
-use crate::nn::stages::Stages;
 use crate::nn::stages::operands::Prepared;
+use crate::nn::stages::{Stages, Target, larger};
 use crate::nn::step::NextOperands;
 use crate::nn::{Backward, Draw, Estimator, LayerStep, Parameters, Pass, Pruning, Sampling, Spec};
 use crate::ops::{BackwardUpdate, ImageLayout, Kl, Parameter, PosteriorStep};
@@ -54,12 +54,14 @@ impl Trace {
         batch_size: usize,
     ) -> Result<Self> {
         let device = &layer.device;
-        // A sample needs at least the room of the mean.
-        let stages =
-            Stages::new(&layer.spec, device.precision(), Some(estimator)).with_kept_operands();
+        let [sample, mean] = [Some(estimator), None].map(|estimator| {
+            Stages::new(&layer.spec, Target::of(device), estimator).with_kept_operands()
+        });
+        let saved = larger(sample.saved_size(), mean.saved_size());
+        let scratch = larger(sample.scratch_size(), mean.scratch_size());
         Ok(Self {
-            saved: device.zeros(DType::U8, stages.saved_size().shape(batch_size))?,
-            scratch: device.zeros(DType::U8, stages.scratch_size().shape(batch_size))?,
+            saved: device.zeros(DType::U8, saved.shape(batch_size))?,
+            scratch: device.zeros(DType::U8, scratch.shape(batch_size))?,
             estimator,
             index,
             latest: None,

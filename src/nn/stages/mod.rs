@@ -20,6 +20,7 @@ mod pool;
 pub(super) mod product;
 mod shares;
 pub(super) mod tail;
+mod turning;
 mod weight_noise;
 
 use bias::{BiasSaved, NoisyBias};
@@ -28,10 +29,30 @@ use product::{Product, ProductSaved, ProductScratch};
 use tail::{Tail, TailBuffers};
 
 use super::{Estimator, Spec};
-use crate::Precision;
-use crate::tensor::{Take, WorkspaceSize};
+use crate::ops::ImageLayout;
+use crate::tensor::{Location, Take, WorkspaceSize};
+use crate::{Device, Precision};
 
-/// The stages of one layer, for one precision and one way to sample.
+/// All that a layer's stages, and so its workspaces, depend on of the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// Whether the memory is a GPU's.
+    pub on_gpu: bool,
+    /// Of a convolution's images and weights, as the caller has them.
+    pub layout: ImageLayout,
+    /// Of the matrix products.
+    pub precision: Precision,
+}
+
+impl Target {
+    /// That of a device as it is set.
+    pub fn of(device: &Device) -> Self {
+        let on_gpu = device.location() != Location::Host;
+        Self { on_gpu, layout: device.layout(), precision: device.precision() }
+    }
+}
+
+/// The stages of one layer, for one target and one way to sample.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stages {
     pub mask: Option<InputMask>,
@@ -58,11 +79,12 @@ pub(super) struct Scratch<V> {
 
 impl Stages {
     /// `estimator` is `None` for a pass of the mean, which has no noise anywhere.
-    pub(super) fn new(spec: &Spec, precision: Precision, estimator: Option<Estimator>) -> Self {
+    pub(super) fn new(spec: &Spec, target: Target, estimator: Option<Estimator>) -> Self {
+        let precision = target.precision;
         Self {
             mask: estimator.and_then(|_| InputMask::of(spec, precision)),
             bias: estimator.and_then(|_| NoisyBias::of(spec)),
-            product: Product::of(spec, precision, estimator),
+            product: Product::of(spec, target, estimator),
             tail: Tail::of(spec, precision),
         }
     }
@@ -86,7 +108,7 @@ impl Stages {
     pub(super) fn cut_scratch<V>(&self, batch: usize, take: Take<'_, V>) -> Scratch<V> {
         Scratch {
             mask: self.mask.map(|mask| mask.cut_scratch(batch, take)),
-            product: self.product.cut_scratch(take),
+            product: self.product.cut_scratch(batch, take),
             tail: self.tail.cut(batch, take),
         }
     }
@@ -100,15 +122,37 @@ impl Stages {
     }
 }
 
+/// The size that serves for both.
+pub(super) fn larger(first: WorkspaceSize, second: WorkspaceSize) -> WorkspaceSize {
+    WorkspaceSize {
+        fixed: first.fixed.max(second.fixed),
+        per_example: first.per_example.max(second.per_example),
+    }
+}
+
 impl Spec {
-    /// The sizes of a [`Pass`](super::Pass)'s workspaces: `saved`, then `scratch`. The estimator is
-    /// `None` for a pass of the mean.
+    /// The sizes of a [`Pass`](super::Pass)'s workspaces, for any device: `saved`, then `scratch`. The
+    /// estimator is `None` for a pass of the mean.
     pub fn workspace_sizes(
         &self,
         precision: Precision,
         estimator: Option<Estimator>,
     ) -> [WorkspaceSize; 2] {
-        let stages = Stages::new(self, precision, estimator);
+        // With the channels last, a GPU needs what a CPU does.
+        let layout = ImageLayout::ChannelsFirst;
+        let [on_cpu, on_gpu] = [false, true]
+            .map(|on_gpu| self.workspace_sizes_at(Target { on_gpu, layout, precision }, estimator));
+        [0, 1].map(|workspace| larger(on_cpu[workspace], on_gpu[workspace]))
+    }
+
+    /// The same for one target, and no larger than it needs. They differ only for a convolution on a
+    /// GPU with the channels first, which may keep copies with the channels last.
+    pub fn workspace_sizes_at(
+        &self,
+        target: Target,
+        estimator: Option<Estimator>,
+    ) -> [WorkspaceSize; 2] {
+        let stages = Stages::new(self, target, estimator);
         [stages.saved_size(), stages.scratch_size()]
     }
 }

@@ -3,19 +3,19 @@
 //! Its ops also apply a fusable activation on the way forward, and the previous layer's
 //! activation's derivative on the way back.
 
-use std::ops::Range;
-
+use super::Target;
 use super::operands::{OperandViews, Prepared};
 use super::shares::Shares;
+use super::turning::{Turning, TurningSaved, TurningScratch};
 use super::weight_noise::{Flips, WeightNoise, WeightSample};
 use crate::error::require;
 use crate::nn::{Estimator, Parameters, Pass, Spec};
 use crate::ops::{
-    BackwardInput, BackwardWeight, Forward, ForwardMean, PerExample, Prepare, PrepareBackward,
-    Sample, Sampled,
+    BackwardInput, BackwardWeight, Convolution, Forward, ForwardMean, PerExample, Prepare,
+    PrepareBackward, Sample, Sampled,
 };
 use crate::tensor::Take;
-use crate::{Activation, DType, Precision, Purpose, Result, View, ViewMut};
+use crate::{Activation, DType, Device, Precision, Purpose, Result, View, ViewMut};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::nn) struct Product {
@@ -27,6 +27,7 @@ pub(in crate::nn) struct Product {
     /// Whether one value of the spread serves many weights.
     shares_spread: bool,
     is_convolution: bool,
+    turning: Option<Turning>,
     precision: Precision,
     weights: [usize; 2],
     in_channels: usize,
@@ -37,6 +38,7 @@ pub(in crate::nn) struct Product {
 pub(in crate::nn) struct ProductSaved<V> {
     operands: Prepared<V>,
     pub noise: WeightNoise<V>,
+    turned: Option<TurningSaved<V>>,
 }
 
 pub(in crate::nn) struct ProductScratch<V> {
@@ -45,6 +47,7 @@ pub(in crate::nn) struct ProductScratch<V> {
     shares: Option<Shares<V>>,
     /// Room to draw each example's weights again.
     example: Option<WeightSample<V>>,
+    turned: Option<TurningScratch<V>>,
 }
 
 /// Where the gradient of a stage's input goes.
@@ -57,6 +60,10 @@ pub(in crate::nn) struct InputGradient<'a> {
 impl<'a> InputGradient<'a> {
     pub(in crate::nn) fn plain(dx: ViewMut<'a>) -> Self {
         Self { dx, input_activation: Activation::Identity }
+    }
+
+    pub(super) fn reborrow(&mut self) -> InputGradient<'_> {
+        InputGradient { dx: self.dx.reborrow(), input_activation: self.input_activation }
     }
 }
 
@@ -71,18 +78,22 @@ pub(in crate::nn) struct ProductBackward<'a> {
 }
 
 /// The same as the two backward ops take it. The weights' gradients are still those of the operands.
-struct BackwardOps<'a> {
-    x: View<'a>,
-    g: View<'a>,
-    s: View<'a>,
-    input: Option<InputGradient<'a>>,
-    dw: Option<ViewMut<'a>>,
-    ds: Option<ViewMut<'a>>,
-    db: Option<ViewMut<'a>>,
+pub(super) struct BackwardOps<'a> {
+    pub x: View<'a>,
+    pub g: View<'a>,
+    /// The weights that the examples met on the way forward.
+    pub w: View<'a>,
+    pub s: View<'a>,
+    pub sampled: Sampled<'a>,
+    pub input: Option<InputGradient<'a>>,
+    pub dw: Option<ViewMut<'a>>,
+    pub ds: Option<ViewMut<'a>>,
+    pub db: Option<ViewMut<'a>>,
 }
 
 impl Product {
-    pub(super) fn of(spec: &Spec, precision: Precision, estimator: Option<Estimator>) -> Self {
+    pub(super) fn of(spec: &Spec, target: Target, estimator: Option<Estimator>) -> Self {
+        let precision = target.precision;
         let operands = Prepared::needed(spec, precision, estimator.is_some());
         let estimator = estimator.filter(|_| spec.method.meaning().weight_variance().is_some());
         Self {
@@ -91,6 +102,7 @@ impl Product {
             makes_operands: true,
             shares_spread: estimator.is_some() && spec.shapes().spread != Some(spec.weights()),
             is_convolution: spec.convolution().is_some(),
+            turning: spec.convolution().and_then(|of| Turning::of(of, target, estimator)),
             precision,
             weights: spec.weights(),
             in_channels: spec.in_channels(),
@@ -106,7 +118,10 @@ impl Product {
 
     /// Whether the forward pass prunes the weights as it multiplies them.
     fn prunes_in_passing(&self) -> bool {
-        self.makes_operands && self.estimator.is_none() && self.reads_spread()
+        self.makes_operands
+            && self.estimator.is_none()
+            && self.reads_spread()
+            && self.turning.is_none()
     }
 
     fn goes_example_by_example(&self) -> bool {
@@ -141,16 +156,20 @@ impl Product {
             }
             Some(Estimator::PerExample) => WeightNoise::PerExample,
         };
-        ProductSaved { operands, noise }
+        let turned = self.turning.map(|turning| turning.cut_saved(batch, take));
+        ProductSaved { operands, noise, turned }
     }
 
-    pub(super) fn cut_scratch<V>(&self, take: Take<'_, V>) -> ProductScratch<V> {
+    pub(super) fn cut_scratch<V>(&self, batch: usize, take: Take<'_, V>) -> ProductScratch<V> {
         let dtype = self.precision.dtype();
         let made_again = if self.prunes_in_passing() { self.operands } else { Prepared::NONE };
         ProductScratch {
             operands: made_again.map(|dtype| take(dtype, self.weights)),
             shares: self.shares_spread.then(|| Shares::cut(self.weights, take)),
             example: self.goes_example_by_example().then(|| self.cut_sample(dtype, take)),
+            turned: self
+                .turning
+                .map(|turning| turning.cut_scratch(batch, self.reads_spread(), take)),
         }
     }
 
@@ -175,9 +194,15 @@ impl Product {
 
         let operands = pass.make_operands(saved.operands)?;
         let OperandViews { w, s } = operands;
-        let multiply = |x: View<'_>, w: View<'_>, sample: Option<Sample<'_>>, y: ViewMut<'_>| {
-            pass.device.forward(Forward { convolution, x, w, bias, sample, activation, y })
-        };
+        let mut turning = self.turning.zip(saved.turned);
+        let mut multiply =
+            |x: View<'_>, w: View<'_>, sample: Option<Sample<'_>>, y: ViewMut<'_>| {
+                let op = Forward { convolution, x, w, bias, sample, activation, y };
+                match turning.take() {
+                    Some((turning, room)) => turning.forward(pass.device, room, op),
+                    None => pass.device.forward(op),
+                }
+            };
         match saved.noise {
             WeightNoise::None => multiply(x, w, None, y),
             WeightNoise::Lrt { r } => {
@@ -228,10 +253,25 @@ impl Product {
         } else {
             pass.operands(saved.operands)
         };
-        let mut ops = BackwardOps { x, g, s: operands.s, input, dw: None, ds: None, db: None };
-        let Some(mut gradients) = gradients else {
-            return ops.run(pass, operands, &saved.noise, scratch.example);
+        let w = match &saved.noise {
+            WeightNoise::Shared(sample) => sample.values,
+            _ => operands.w,
         };
+        let s = operands.s;
+        let sampled = saved.noise.sampled(pass);
+        let ops = BackwardOps { x, g, w, s, sampled, input, dw: None, ds: None, db: None };
+        let run = |ops: BackwardOps<'_>| {
+            if let (Some(turning), Some(saved), Some(room)) =
+                (self.turning, &saved.turned, scratch.turned)
+            {
+                return turning.backward(pass.device, saved, room, ops);
+            }
+            match scratch.example {
+                Some(room) => ops.run_example_by_example(pass, operands, room),
+                None => ops.run(pass.device, pass.spec.convolution(), false),
+            }
+        };
+        let Some(mut gradients) = gradients else { return run(ops) };
 
         // The ops give the gradients of `w` and `s`. Those land where the parameters' gradients
         // belong, but a shared spread is too small to hold one for each weight.
@@ -240,13 +280,12 @@ impl Product {
             None if self.reads_spread() => gradients.spread.as_mut().map(ViewMut::reborrow),
             None => None,
         };
-        let mut ops = BackwardOps {
+        run(BackwardOps {
             dw: Some(gradients.theta.reborrow()),
             ds: per_weight.as_mut().map(ViewMut::reborrow),
             db: gradients.bias,
             ..ops
-        };
-        ops.run(pass, operands, &saved.noise, scratch.example)?;
+        })?;
 
         // The chain rule through `prepare` turns them, in place, into those of `theta` and the spread.
         // A pruned weight's `theta` did not reach the output, and so gets a gradient of zero.
@@ -268,66 +307,52 @@ impl Product {
 }
 
 impl BackwardOps<'_> {
-    /// Runs them against the weights that each example met on the way forward.
-    fn run(
-        &mut self,
-        pass: &Pass<'_>,
-        operands: OperandViews<'_>,
-        noise: &WeightNoise<View<'_>>,
-        room_for_example: Option<WeightSample<ViewMut<'_>>>,
+    /// `accumulate` adds to the weights' gradients.
+    pub(super) fn run(
+        self,
+        device: &Device,
+        convolution: Option<Convolution>,
+        accumulate: bool,
     ) -> Result<()> {
-        let batch = self.x.height();
-        let mut sample = match (noise, room_for_example) {
-            (WeightNoise::ExampleByExample(_), Some(room)) => room,
-            (WeightNoise::Shared(sample), _) => {
-                return self.run_on(pass, 0..batch, sample.values, noise.sampled(pass));
-            }
-            _ => return self.run_on(pass, 0..batch, operands.w, noise.sampled(pass)),
-        };
-        // An empty batch still needs one turn, to zero the gradients. Its row is then cut to nothing.
-        for example in 0..batch.max(1) {
-            sample.draw_for_example(pass, operands, example)?;
-            let sampled = Sampled::Shared { weight_r: sample.weight_r.view() };
-            self.run_on(pass, example..example + 1, sample.values.view(), sampled)?;
+        let Self { x, g, w, s, sampled, input, dw, ds, db } = self;
+        if let Some(InputGradient { dx, input_activation }) = input {
+            let op = BackwardInput { convolution, g, w, s, x, sampled, input_activation, dx };
+            device.backward_input(op)?;
+        }
+        if let Some(dw) = dw {
+            let op = BackwardWeight { convolution, g, x, s, sampled, dw, ds, db, accumulate };
+            device.backward_weight(op)?;
         }
         Ok(())
     }
 
-    /// Rows after the first add to the weights' gradients.
-    fn run_on(
-        &mut self,
+    /// Draws each example's weights again, and runs them on its row.
+    fn run_example_by_example(
+        mut self,
         pass: &Pass<'_>,
-        rows: Range<usize>,
-        w: View<'_>,
-        sampled: Sampled<'_>,
+        operands: OperandViews<'_>,
+        mut sample: WeightSample<ViewMut<'_>>,
     ) -> Result<()> {
-        let convolution = pass.spec.convolution();
-        let x = self.x.rows(rows.clone());
-        let g = self.g.rows(rows.clone());
-        if let Some(input) = &mut self.input {
-            pass.device.backward_input(BackwardInput {
-                convolution,
-                g,
-                w,
-                s: self.s,
-                x,
-                sampled,
+        // An empty batch still needs one turn, to zero the gradients. Its row is then cut to nothing.
+        for example in 0..self.x.height().max(1) {
+            sample.draw_for_example(pass, operands, example)?;
+            let row = example..example + 1;
+            let input = self.input.as_mut().map(|input| InputGradient {
+                dx: input.dx.reborrow().rows(row.clone()),
                 input_activation: input.input_activation,
-                dx: input.dx.reborrow().rows(rows.clone()),
-            })?;
-        }
-        if let Some(dw) = &mut self.dw {
-            pass.device.backward_weight(BackwardWeight {
-                convolution,
-                g,
-                x,
+            });
+            let ops = BackwardOps {
+                x: self.x.rows(row.clone()),
+                g: self.g.rows(row),
+                w: sample.values.view(),
                 s: self.s,
-                sampled,
-                dw: dw.reborrow(),
+                sampled: Sampled::Shared { weight_r: sample.weight_r.view() },
+                input,
+                dw: self.dw.as_mut().map(ViewMut::reborrow),
                 ds: self.ds.as_mut().map(ViewMut::reborrow),
                 db: self.db.as_mut().map(ViewMut::reborrow),
-                accumulate: rows.start > 0,
-            })?;
+            };
+            ops.run(pass.device, pass.spec.convolution(), example > 0)?;
         }
         Ok(())
     }
