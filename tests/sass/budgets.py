@@ -25,6 +25,9 @@ PASS_BUDGETS = {
 }
 # The weights that `inputs.rs` gives each pass.
 WEIGHTS = 4096 * 4096
+# The outputs of its depthwise convolution, and the values that it transposes.
+DEPTHWISE_OUTPUTS = 2048 * 256
+TRANSPOSED = 8 * 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,32 @@ def of_case(case: str, launches: list[Launch], follow: Follow) -> Iterator[Count
         for launch in launches:
             if launch.name in PASS_BUDGETS:
                 yield from of_pass(launch, follow)
-        return
+    elif case.startswith("conv"):
+        for launch in filter(is_product, launches):
+            yield from of_convolution(case, launch, follow)
+    elif case == "depthwise":
+        for launch in filter(is_product, launches):
+            work = all_instructions(launch, follow(launch, 0, 33))
+            yield Count(launch.name, "per output", work / DEPTHWISE_OUTPUTS)
+    elif case == "transpose":
+        work = all_instructions(launches[0], follow(launches[0], 0, 0))
+        yield Count(launches[0].name, "per element", work / TRANSPOSED)
+    elif case.startswith("sparse"):
+        yield from of_pruned(launches[-1], follow)
+    else:
+        yield from of_linear(case, launches, follow)
+
+
+def is_product(launch: Launch) -> bool:
+    return launch.name.startswith(("forward", "backward"))
+
+
+def all_instructions(launch: Launch, trace: Trace) -> int:
+    """If every thread does as much as this one."""
+    return len(trace) * launch.blocks * launch.threads
+
+
+def of_linear(case: str, launches: list[Launch], follow: Follow) -> Iterator[Count]:
     for index, product in enumerate(PRODUCTS):
         named = [launch for launch in launches if launch.name.rpartition("_")[0] == product]
         if case == "Hopper":
@@ -73,6 +101,29 @@ def of_portable(case: str, launch: Launch, index: int, follow: Follow) -> Iterat
     yield Count(launch.name, "bytes per access", counts.narrowest_access(epilogue), 16, True)
 
 
+def of_convolution(case: str, launch: Launch, follow: Follow) -> Iterator[Count]:
+    """The last tile. It is whole, unless the channels are too few for whole vectors."""
+    trace = follow(launch, launch.blocks - 1, 0)
+    yield Count(launch.name, "others per HMMA", counts.others_per_mma(trace), 4)
+    yield Count(launch.name, "plain loads in mainloop", counts.plain_loads_in_mainloop(trace), 0)
+    yield Count(launch.name, "KiB of code run", counts.code_kibibytes(trace), 32)
+    if case.startswith("conv of"):
+        return
+    epilogue = counts.epilogue(trace)
+    yield Count(launch.name, "epilogue per element", len(epilogue) / (launch.threads // 4))
+    yield Count(launch.name, "round trips", counts.round_trips(epilogue), 2)
+    yield Count(launch.name, "bytes per access", counts.narrowest_access(epilogue), 16, True)
+
+
+def of_pruned(launch: Launch, follow: Follow) -> Iterator[Count]:
+    """For each kept weight and site: in the loop over the weights, and with all else."""
+    trace = follow(launch, 0, 0)
+    yield Count(launch.name, "per weight in the loop", counts.per_multiplication(trace), 6)
+    yield Count(
+        launch.name, "per weight in all", all_instructions(launch, trace) / launch.products, 6
+    )
+
+
 def of_hopper(launch: Launch, index: int, follow: Follow) -> Iterator[Count]:
     """The last of the product's 64 tiles, as a consumer and as a finisher."""
     consumer = follow(launch, 63, 128)
@@ -89,7 +140,7 @@ def of_hopper(launch: Launch, index: int, follow: Follow) -> Iterator[Count]:
 def of_pass(launch: Launch, follow: Follow) -> Iterator[Count]:
     """A thread that writes none of the block's sums."""
     trace = follow(launch, 0, 33)
-    per_weight = len(trace) * launch.blocks * launch.threads / WEIGHTS
+    per_weight = all_instructions(launch, trace) / WEIGHTS
     yield Count(launch.name, "per weight", per_weight, PASS_BUDGETS[launch.name])
     yield Count(launch.name, "KiB of code run", counts.code_kibibytes(trace), 32)
     yield Count(launch.name, "bytes per access", counts.narrowest_access(trace), 16, True)

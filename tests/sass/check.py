@@ -12,6 +12,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import budgets
 import counts
@@ -33,13 +34,18 @@ class Inputs:
     def __init__(self) -> None:
         self.kernels: list[str] = []
         self.cases: dict[str, list[Launch]] = {}
+        # What a case says of its launches, beyond what the driver sees.
+        known: dict[str, Any] = {}
         for line in map(json.loads, sys.stdin):
             if "kernel" in line:
                 self.kernels.append(line["kernel"])
             elif "case" in line:
                 launches = self.cases[line["case"]] = []
+                known = {}
+            elif "known" in line:
+                known = line["known"]
             else:
-                launches.append(Launch(**line | {"parameters": bytes(line["parameters"])}))
+                launches.append(Launch(**line | known | {"parameters": bytes(line["parameters"])}))
 
 
 class Checker:
@@ -109,7 +115,8 @@ def main() -> None:
     print(f"{'The worse of sm_80 and sm_90':<70} {'count':>7} {'budget':>7}")
     for (label, count), key in zip(table.items(), values, strict=True):
         missed = count.budget is not None and count.is_worse_than(count.budget)
-        print(f"{label:<70} {count.value:7g} {count.budget or '':>7}{'  missed' * missed}")
+        budget = "" if count.budget is None else count.budget
+        print(f"{label:<70} {count.value:7g} {budget:>7}{'  missed' * missed}")
         if COMPILER_OF_RECORD in inputs.kernels[0] and count.is_worse_than(reached[key]):
             faults.append(f"{key} was {reached[key]:g}, and is now {count.value:g}")
     label = f"ptxas's seconds for the {len(default_run)} kernels of a default run"

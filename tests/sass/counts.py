@@ -1,6 +1,7 @@
 """What is counted in one thread's trace."""
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -21,6 +22,10 @@ class Launch:
     blocks: int
     threads: int
     parameters: bytes
+    # For a pruned layer: the words at an address, and its weights times the sites that they serve.
+    address: int = 0
+    words: Sequence[int] = ()
+    products: int = 0
 
 
 def follow(sass: Sass, architecture: str, launch: Launch, block: int, thread: int) -> Trace:
@@ -31,6 +36,7 @@ def follow(sass: Sass, architecture: str, launch: Launch, block: int, thread: in
     follower = Thread(
         constants, dict(specials), shared_word=1 if architecture == "sm_90a" else None
     )
+    follower.memory = {launch.address + 4 * i: word for i, word in enumerate(launch.words)}
     follower.run(sass)
     return follower.trace
 
@@ -53,6 +59,21 @@ def others_per_mma(trace: Trace) -> float:
 
 def longest_run_without_mma(trace: Trace) -> int:
     return max(end - start - 1 for start, end in pairwise(places_of(stage(trace), "HMMA")))
+
+
+def plain_loads_in_mainloop(trace: Trace) -> int:
+    """From the start to the last MMA, the loads that a thread has to wait for itself."""
+    mainloop = trace[: places_of(trace, "HMMA")[-1]]
+    return sum(acts and instruction.name == "LDG" for instruction, acts in mainloop)
+
+
+def per_multiplication(trace: Trace) -> float:
+    """The instructions to an FFMA, in one turn of the loop that has the first."""
+    products = places_of(trace, "FFMA")
+    turns = [place for place in products if trace[place][0] is trace[products[0]][0]]
+    # A longer turn has been through an outer loop.
+    turn = min((trace[start:end] for start, end in pairwise(turns)), key=len)
+    return len(turn) / len(places_of(turn, "FFMA"))
 
 
 def epilogue(trace: Trace) -> Trace:

@@ -16,6 +16,7 @@ from assembly import Instruction, Sass
 WORD = 0xFFFFFFFF
 LONGEST_TRACE = 100_000
 PREDICATE = re.compile(r"!?U?P[T0-6]$")
+ADDRESS = re.compile(r"\[(?P<base>R\d+)\.64(?:\+(?P<offset>-?0x\w+))?\]")
 
 
 class Unknown(Exception):
@@ -55,6 +56,8 @@ class Thread:
     registers: dict[str, int | None]
     # What every one-word load from shared memory gives, if that is known.
     shared_word: int | None = None
+    # The words of global memory that are known, by their addresses.
+    memory: dict[int, int] = field(default_factory=dict)
     # The instructions issued, each with whether its guard let it act.
     trace: list[tuple[Instruction, bool]] = field(default_factory=list)
 
@@ -125,6 +128,16 @@ class Thread:
             raise Unknown
         return known
 
+    def load(self, operand: str) -> int:
+        found = ADDRESS.search(operand)
+        if not found:
+            raise Unknown
+        base = self.read(found["base"]) | self.read(found["base"], 1) << 32
+        word = self.memory.get(base + int(found["offset"] or "0", 16))
+        if word is None:
+            raise Unknown
+        return word
+
     def evaluate(self, instruction: Instruction) -> Iterator[tuple[str, int]]:
         """Each register that the instruction sets, with its value."""
         modifiers, (to, *sources) = instruction.modifiers, instruction.operands
@@ -146,6 +159,8 @@ class Thread:
                 yield sources[0], self.read(sources[1])
             case "LDS" if not modifiers and self.shared_word is not None:
                 yield to, self.shared_word
+            case "LDG" if set(modifiers) <= {"E", "CONSTANT"}:
+                yield to, self.load(sources[0])
             case "SYNCS" | "SETMAXREG" if PREDICATE.match(to):
                 yield to, 1
             case "IMAD" | "IADD3" | "VIADD" | "LEA":
