@@ -57,7 +57,8 @@ KERNEL activate_alone(const ActivateParams p) {
       activate(p.activation, out);
       activate_backward(p.activation, out, gradient);
     }
-    place.write_any(p.out, present(p.g) ? gradient : out);
+    if (present(p.g)) out = gradient;
+    place.write_any(p.out, out);
   });
 }
 
