@@ -166,6 +166,7 @@ fn float(op: &[&str]) -> Option<Alu> {
         ["rsqrt", "approx", "ftz"] => lanes!(|a: f32| flush(a).sqrt().recip()),
         ["lg2", "approx", "ftz"] => lanes!(|a: f32| flush(a).log2()),
         ["cvt", "rni", "f32"] => lanes!(|a: f32| a.round_ties_even()),
+        ["cvt", "rzi", "f32"] => lanes!(|a: f32| a.trunc()),
         ["sqrt", "rn"] => lanes!(|a: f32| a.sqrt()),
         ["rsqrt", "approx"] => lanes!(|a: f32| a.sqrt().recip()),
         ["rcp", "rn"] => lanes!(|a: f32| a.recip()),
