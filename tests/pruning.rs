@@ -6,11 +6,28 @@ use common::{assert_error, cpu, digits, epochs, network};
 use sparse_vd::io::{ModelFile, Values};
 use sparse_vd::sparse::{LogAlphas, Pruned, Weights};
 use sparse_vd::train::Checkpoint;
+use sparse_vd::uncertainty::{Model, PredictOptions};
 use sparse_vd::{Device, Method, TrainConfig, Trainer};
 
 #[test]
 fn a_pruned_model_gives_the_masked_models_outputs() {
     [cpu(1), cpu(3), Device::reference()].iter().for_each(common::assert_pruning_keeps_the_outputs);
+}
+
+#[test]
+fn large_layers_run_alone_and_give_the_same_outputs_on_any_threads() {
+    let data = digits().1.select(&Vec::from_iter(0..21)).unwrap();
+    let options = PredictOptions { samples: 0, ..<_>::default() };
+    for name in ["mlp:700,600", "cnn:128,160:40"] {
+        let model = common::thinned(name, &[0.8, 0.95, 0.9, 0.5]);
+        let pruned = Pruned::new(&model).unwrap();
+        assert!(matches!(pruned.layers()[1].weights, Weights::Sparse { .. }));
+        let predict = |model: Model, threads| model.predict(&cpu(threads), &data, options).unwrap();
+        let got = predict(Model::Pruned(pruned.clone()), 1).mean;
+        assert_eq!(got, predict(Model::Pruned(pruned), 3).mean);
+        let want = predict(Model::Network(model), 1).mean;
+        assert!(got.iter().zip(&want).all(|(a, b)| (a / b - 1.0).abs() < 1e-4), "{name}");
+    }
 }
 
 #[test]

@@ -92,9 +92,6 @@ impl Cpu {
     }
 
     pub(super) fn run_backward_input(&self, op: BackwardInput<'_>) -> Result<()> {
-        if let Some(convolution) = op.convolution {
-            return self.convolve_back(convolution, op);
-        }
         let BackwardInput { g, w, s, x, sampled, input_activation, dx, .. } = op;
         let mut shared = Scratch::take(&SHARED);
         let [h] = shared.matrices(g.shape())?;
@@ -110,9 +107,6 @@ impl Cpu {
     }
 
     pub(super) fn run_backward_weight(&self, op: BackwardWeight<'_>) -> Result<()> {
-        if let Some(convolution) = op.convolution {
-            return self.correlate(convolution, op);
-        }
         let BackwardWeight { g, x, s, sampled, dw, ds, db, accumulate, .. } = op;
         let mut scratch = [&SHARED, &SHARED_INPUT].map(Scratch::take);
         let inputs = self.weight_inputs(&mut scratch, [g, x], sampled)?;

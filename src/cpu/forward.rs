@@ -5,17 +5,23 @@ use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
 use super::dense::STRIP;
-use super::gemm::{Left, multiply};
-use super::lanes::{ALL, LANES, load, store};
+use super::gemm::{Left, multiply, multiply_onto};
+use super::lanes::{ALL, LANES, dot, load, store};
 use super::math::{activate, draw};
-use super::pack::Right;
-use super::scratch::{SHARED, SUMS, Scratch};
+use super::pack::{Right, Source};
+use super::pruning::MeanWeights;
+use super::scratch::{PATCHES, SHARED, SUMS, Scratch};
 use super::tiling::{NOISE_WORK, TILE};
 use super::transpose::transpose;
-use super::{Cpu, noise, per_example};
+use super::{Cpu, noise, per_example, sparse};
 use crate::ops::{Flipout, Forward, PerExample, Sample};
 use crate::tensor::Tile;
 use crate::{Activation, Noise, Result, View, ViewMut};
+
+/// The depth of the weights that are pruned at a time.
+const PRUNED_AT_ONCE: usize = 256;
+/// Up to this many examples meet each row of the weights one by one.
+const FEW_ROWS: usize = 4;
 
 /// The inputs of the noise.
 #[derive(Clone, Copy)]
@@ -27,17 +33,16 @@ enum Term<'a> {
 
 struct Layer<'a> {
     x: View<'a>,
-    w: Left<'a>,
+    w: MeanWeights<'a>,
+    is_sparse: bool,
     bias: Option<View<'a>>,
     term: Option<Term<'a>>,
     activation: Activation,
 }
 
 impl Cpu {
-    pub(super) fn run_forward(&self, op: Forward<'_>) -> Result<()> {
-        if let Some(convolution) = op.convolution {
-            return self.convolve(convolution, op);
-        }
+    /// A linear layer's. `weights` take the place of the op's `w`.
+    pub(super) fn multiply_forward(&self, weights: MeanWeights<'_>, op: Forward<'_>) -> Result<()> {
         let ([batch, outputs], mut work) = (op.y.shape(), op.x.shape()[1]);
         let (mut shared, mut r) = (Scratch::take(&SHARED), None);
         let term = match op.sample {
@@ -62,7 +67,8 @@ impl Cpu {
             self.product_tiling([outputs, batch], work, [[STRIP, LANES], TILE]);
         let layer = Layer {
             x: op.x,
-            w: Left::new(op.w, None),
+            w: weights,
+            is_sparse: sparse::pays_at(op.x.width(), || weights.density()),
             bias: op.bias,
             term,
             activation: op.activation,
@@ -78,6 +84,42 @@ impl Cpu {
 }
 
 impl Layer<'_> {
+    fn left<'a>(&self, w: View<'a>) -> Left<'a> {
+        if self.is_sparse { Left::sparse(w) } else { Left::dense(w) }
+    }
+
+    /// A tile's means, from blocks of its weights that are pruned into the cache.
+    #[inline(always)]
+    fn prune_and_multiply<S: Simd>(
+        &self,
+        simd: S,
+        y: &Tile<'_>,
+        mut means: ViewMut<'_>,
+    ) -> Result<()> {
+        let mut room = Scratch::take(&PATCHES);
+        let x = self.x.rows(y.rows.clone());
+        let depth = x.width();
+        if self.x.height() <= FEW_ROWS {
+            // Each weight meets so few examples that packing them would not pay.
+            for (index, output) in y.cols.clone().enumerate() {
+                let w = self.w.block(simd, output..output + 1, ALL, &mut room)?.row(0);
+                let sums = means.row::<f32>(index);
+                sums.fill(0.0);
+                for (example, sum) in sums.iter_mut().enumerate().take(x.height()) {
+                    *sum = dot(simd, w, x.row(example));
+                }
+            }
+            return Ok(());
+        }
+        for start in (0..depth.max(1)).step_by(PRUNED_AT_ONCE) {
+            let terms = start..start + PRUNED_AT_ONCE;
+            let w = self.w.block(simd, y.cols.clone(), terms.clone(), &mut room)?;
+            let x = Right { matrix: x.block(ALL, terms), transposed: true, squared: false };
+            multiply_onto(simd, self.left(w), Source::Matrix(x), means.reborrow(), start > 0)?;
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     fn tile<S: Simd>(&self, simd: S, y: Tile<'_>, r: Option<Tile<'_>>) -> Result<()> {
         let [batch, outputs] = y.out.shape();
@@ -88,7 +130,10 @@ impl Layer<'_> {
             let x = Right { matrix: x.rows(y.rows.clone()), transposed: true, squared };
             multiply(simd, weights.rows(y.cols.clone()), x, out)
         };
-        product(self.w, self.x, false, means.reborrow())?;
+        match self.w {
+            MeanWeights::Prepared(w) => product(self.left(w), self.x, false, means.reborrow())?,
+            MeanWeights::Unpruned { .. } => self.prune_and_multiply(simd, &y, means.reborrow())?,
+        }
         let second = match self.term {
             None => Second::Unused,
             Some(Term::Lrt { s, noise }) => {

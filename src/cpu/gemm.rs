@@ -38,6 +38,10 @@ impl<'a> Left<'a> {
         Self { matrix, sparse: false }
     }
 
+    pub(super) fn sparse(matrix: View<'a>) -> Self {
+        Self { matrix, sparse: true }
+    }
+
     pub(super) fn matrix(self) -> View<'a> {
         self.matrix
     }

@@ -174,6 +174,17 @@ pub(super) fn total<S: Simd>(simd: S, values: &[f32]) -> f32 {
     sum.reduce_sum()
 }
 
+#[inline(always)]
+pub(super) fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
+    let right = &right[..left.len()];
+    // Two sums in turn let their additions overlap.
+    let mut sums = [Lanes::splat(simd, 0.0); 2];
+    for_lanes!(at in left.len() => {
+        sums = [sums[1], load(simd, left, at).mul_add(load(simd, right, at), sums[0])];
+    });
+    (sums[0] + sums[1]).reduce_sum()
+}
+
 /// The lanes from `at` on that lie past the end of a row.
 #[inline(always)]
 pub(super) fn past_end<S: Simd>(simd: S, len: usize, at: usize) -> fearless_simd::mask32x16<S> {

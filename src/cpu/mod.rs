@@ -24,6 +24,7 @@ mod per_example;
 mod picks;
 mod pool;
 mod pruned;
+mod pruning;
 mod scratch;
 mod sparse;
 mod tiling;
@@ -35,9 +36,10 @@ use fearless_simd::Level;
 pub use level::SimdLevel;
 
 use crate::error::require;
-use crate::ops::{self, Backend, ForwardMean, Mode};
+use crate::ops::{self, Backend, Mode};
 use crate::{Error, Precision, Result};
 use pool::Pool;
+use pruning::MeanWeights;
 
 /// More threads than any machine has cores.
 const MAX_THREADS: usize = 1024;
@@ -100,16 +102,38 @@ impl Backend for Cpu {
         &[Precision::F32]
     }
 
-    fn forward_mean(&self, op: ForwardMean<'_>, mode: Mode) -> Result<()> {
-        op.in_two_passes(self, mode)
+    fn forward(&self, op: ops::Forward<'_>, mode: Mode) -> Result<()> {
+        match op.convolution {
+            Some(convolution) => self.convolve(convolution, mode.layout, op),
+            None => self.multiply_forward(MeanWeights::Prepared(op.w), op),
+        }
+    }
+
+    fn forward_mean(&self, op: ops::ForwardMean<'_>, mode: Mode) -> Result<()> {
+        self.run_forward_mean(op, mode)
+    }
+
+    fn backward_input(&self, op: ops::BackwardInput<'_>, mode: Mode) -> Result<()> {
+        match op.convolution {
+            Some(convolution) => self.convolve_back(convolution, mode.layout, op),
+            None => self.run_backward_input(op),
+        }
+    }
+
+    fn backward_weight(&self, op: ops::BackwardWeight<'_>, mode: Mode) -> Result<()> {
+        match op.convolution {
+            Some(convolution) => self.correlate(convolution, mode.layout, op),
+            None => self.run_backward_weight(op),
+        }
+    }
+
+    fn sparse_forward(&self, op: ops::SparseForward<'_>, mode: Mode) -> Result<()> {
+        self.run_sparse_forward(op, mode.layout)
     }
 
     run_each! {
         prepare(Prepare) by run_prepare;
         prepare_backward(PrepareBackward) by run_prepare_backward;
-        forward(Forward) by run_forward;
-        backward_input(BackwardInput) by run_backward_input;
-        backward_weight(BackwardWeight) by run_backward_weight;
         backward_update(BackwardUpdate) by run_backward_update;
         kl(Kl) by run_kl;
         kl_backward(KlBackward) by run_kl_backward;
@@ -129,7 +153,6 @@ impl Backend for Cpu {
         sum(Sum) by run_sum;
         convert(Convert) by run_convert;
         transpose_rows(TransposeRows) by run_transpose_rows;
-        sparse_forward(SparseForward) by run_sparse_forward;
         gather(Gather) by run_gather;
         score(Score) by run_score;
     }

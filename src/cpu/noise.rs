@@ -136,6 +136,9 @@ pub(super) fn fill_transposed<S: Simd, const NORMAL: bool>(
     let generator = Generator::new(simd, noise);
     for group in cols.start / 32 * 4..cols.end.div_ceil(32) * 4 {
         let first_col = group / 4 * 32 + group % 4 * 2;
+        if first_col >= cols.end {
+            continue;
+        }
         for at in (0..out.shape()[1]).step_by(LANES) {
             for (index, word) in
                 generator.rows(first_row + at, group, example).into_iter().enumerate()

@@ -18,7 +18,7 @@ thread_local! {
     pub(super) static IMAGES: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
     /// Those images unfolded at a few positions.
     pub(super) static PATCHES: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
-    /// What all tiles of an op share, as large as the batch's activations.
+    /// What all tiles of an op share, as large as the batch's activations or the weights.
     pub(super) static SHARED: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
     /// Likewise, as large as the batch's input.
     pub(super) static SHARED_INPUT: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
@@ -42,6 +42,11 @@ impl Scratch {
         }
         let start = self.values.as_ptr().align_offset(LANES * size_of::<f32>());
         Ok(&mut self.values[start..start + len])
+    }
+
+    /// As many offsets.
+    pub(super) fn offsets(&mut self, len: usize) -> Result<&mut [u32]> {
+        self.values(len).map(bytemuck::cast_slice_mut)
     }
 
     /// Matrices of one shape, whose rows start on cache lines.

@@ -17,17 +17,36 @@ const ROWS: usize = 384;
 /// The largest share of non-zero values at which this kernel beats the dense one.
 const MAX_DENSITY: f32 = 0.65;
 
-/// Estimates the density from about 500 values. A wrong guess costs only time.
-pub(super) fn pays(matrix: View<'_>) -> bool {
-    let [rows, depth] = matrix.shape();
-    let (mut seen, mut non_zero) = (0, 0);
-    for (turn, row) in (0..rows).step_by(rows.div_ceil(32).max(1)).enumerate() {
+/// Estimates the share of a matrix that `counts`, from a short run of each of some rows.
+#[inline(always)]
+pub(super) fn sampled_density(
+    [rows, depth]: [usize; 2],
+    sampled_rows: usize,
+    counts: impl Fn(usize, usize) -> bool,
+) -> f32 {
+    let mut seen = 0;
+    let mut counted = 0;
+    for (turn, row) in (0..rows).step_by(rows.div_ceil(sampled_rows).max(1)).enumerate() {
         let start = turn * 5 * LANES % depth.saturating_sub(LANES).max(1);
-        let values = &matrix.row::<f32>(row)[start..depth.min(start + LANES)];
-        seen += values.len();
-        non_zero += values.iter().filter(|&&value| value != 0.0).count();
+        let cols = start..depth.min(start + LANES);
+        seen += cols.len();
+        counted += cols.filter(|&col| counts(row, col)).count();
     }
-    depth >= 2 * LANES && (non_zero as f32) < MAX_DENSITY * seen as f32
+    counted as f32 / seen.max(1) as f32
+}
+
+/// Estimates the share that is not zero from about 500 values. A wrong guess costs only time.
+pub(super) fn density(matrix: View<'_>) -> f32 {
+    sampled_density(matrix.shape(), 32, |row, col| matrix.row::<f32>(row)[col] != 0.0)
+}
+
+/// Whether this kernel should beat the dense one.
+pub(super) fn pays(matrix: View<'_>) -> bool {
+    pays_at(matrix.width(), || density(matrix))
+}
+
+pub(super) fn pays_at(depth: usize, density: impl FnOnce() -> f32) -> bool {
+    depth >= 2 * LANES && density() < MAX_DENSITY
 }
 
 #[inline(never)]

@@ -13,6 +13,7 @@
 //! ```
 
 mod compact;
+mod cost;
 mod file;
 #[cfg(feature = "onnx")]
 mod onnx;
@@ -21,6 +22,7 @@ mod prune;
 mod threshold;
 
 pub use compact::Compact;
+pub use cost::is_best_sparse_on_a_cpu;
 pub use program::Program;
 pub use threshold::{LogAlphas, SweepPoint, sweep};
 
@@ -196,6 +198,42 @@ impl Pruned {
         likelihood: Likelihood,
     ) -> Result<Self> {
         Self { preprocessing, likelihood, ..self }.checked()
+    }
+
+    /// The same convolutions on images of another height and width, with the default likelihood.
+    pub fn on_image(&self, image: [usize; 2]) -> Result<Self> {
+        require!(
+            self.preprocessing.is_none()
+                && self.layers.iter().all(|layer| layer.spec.convolution().is_some()),
+            "only convolutions with no preprocessing take images of another size"
+        );
+        let [channels, height, width] = self.layers[0].spec.input();
+        let old_pixels = height * width;
+        let pixels = image[0].saturating_mul(image[1]);
+        let features = (self.features / old_pixels).saturating_mul(pixels);
+        require!(features <= MAX_DIMENSION, "an image of {features} values is too large");
+        let mut inputs = Vec::with_capacity(channels * pixels);
+        for channel in self.inputs.chunks(old_pixels) {
+            let first = channel[0] as usize;
+            require!(
+                first.is_multiple_of(old_pixels)
+                    && channel[old_pixels - 1] as usize == first + old_pixels - 1,
+                "its inputs are not whole channels"
+            );
+            let first = first / old_pixels * pixels;
+            inputs.extend(first as u32..(first + pixels) as u32);
+        }
+        let mut layers = self.layers.clone();
+        let mut sides = image;
+        for layer in &mut layers {
+            layer.spec = layer.spec.on_image(sides);
+            layer.spec.check()?;
+            let [_, height, width] = layer.spec.output();
+            sides = [height, width];
+        }
+        let likelihood = Likelihood::default();
+        Self { features, inputs, layers, preprocessing: None, likelihood, provenance: None }
+            .checked()
     }
 
     /// What it was trained on, if that is known.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
+use super::cost::is_large;
 use super::{Pruned, Weights};
 use crate::error::require;
 use crate::nn::{Tail, TailBuffers};
@@ -32,6 +33,8 @@ struct Segment {
 enum Product {
     /// A chain of sparse layers, which may be empty. The first one also picks the live inputs.
     Sparse(Range<usize>),
+    /// A large sparse layer, whose pooling is left to the tail.
+    Alone(usize),
     Dense(usize),
 }
 
@@ -126,6 +129,10 @@ fn segments_of(layers: &[StoredLayer], picks: Option<usize>) -> Vec<Segment> {
             continue;
         }
         let mut chain = index..index + 1;
+        if is_large(spec) {
+            segments.push(Segment { product: Product::Alone(index), tail, outputs });
+            continue;
+        }
         if let Some(Segment { product: Product::Sparse(earlier), tail, .. }) = segments.last()
             && earlier.len() < SparseForward::MAX_LAYERS
             && tail.is_empty()
@@ -194,6 +201,7 @@ impl Program {
             Product::Sparse(chain) if on_gpu => {
                 self.layers[chain.clone()].iter().map(|layer| layer.spec.inputs()).max()
             }
+            &Product::Alone(layer) if on_gpu => Some(self.layers[layer].spec.inputs()),
             _ => None,
         };
         let is_last = index + 1 == self.segments.len();
@@ -249,6 +257,17 @@ impl Program {
                         bias: Some(packed.take(DType::F32, [1, spec.out_channels()])),
                         sample: None,
                         activation: segment.tail.fused_activation,
+                        y,
+                    })
+                }
+                &Product::Alone(layer) => {
+                    let layer = self.layers[layer].take_sparse(&mut packed);
+                    let activation = segment.tail.fused_activation;
+                    device.sparse_forward(SparseForward {
+                        x,
+                        inputs: None,
+                        layers: &[SparseLayer { activation, pool: None, ..layer }],
+                        scratch: room.between_layers,
                         y,
                     })
                 }

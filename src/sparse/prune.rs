@@ -1,26 +1,18 @@
 //! From a trained model to what is left of it.
 
+use super::cost::is_best_sparse_in_a_model;
 use super::{Pruned, PrunedLayer, Weights};
 use crate::nn::selection::{Part, Selection, boundaries};
 use crate::nn::{Method, Parameters, Provenance, Snapshot, Spec};
 use crate::reference::formulas::activate;
 use crate::{MAX_DIMENSION, Result};
 
-/// What a sparse weight costs against a dense one: it needs an index, and a load of its own for
-/// each multiplication, and the CPU's dense kernels skip zeros too. Measured at a large batch.
-const SPARSE_COST: usize = 7;
-
-/// What a dense layer costs beyond its weights, counted in them. It ends a chain of sparse layers,
-/// so its input and its output go through memory.
-const DENSE_OVERHEAD: usize = 32;
-
 impl Weights {
     /// The storage that should run faster.
     fn cheapest(spec: &Spec, dense: Vec<f32>) -> Self {
         let depth = spec.depth();
         let kept = dense.iter().filter(|&&value| value != 0.0).count();
-        let dense_cost = dense.len() + DENSE_OVERHEAD * (spec.out_channels() + depth);
-        if SPARSE_COST * kept > dense_cost || kept > MAX_DIMENSION {
+        if !is_best_sparse_in_a_model(spec, kept) || kept > MAX_DIMENSION {
             return Self::Dense(dense);
         }
         let mut offsets = vec![0];

@@ -1,119 +1,165 @@
-//! Convolutions as products. A few images at a time are copied with their padding, and unfolded at
-//! a few positions at a time, so that the patches stay in the cache.
+//! Convolutions: which kernels serve which.
 //!
-//! The forward pass wants each tap's pixels side by side, as images have them. The backward passes
-//! want each position's patch side by side, so they work on copies with the channels last.
+//! The [`direct`] ones work with the channels last, and run at the multipliers' speed. The
+//! [`unfolded`] ones work with the channels first. They skip zeros, and suit groups of a few channels
+//! and the input's gradient under a stride.
 
-mod backward;
-mod forward;
-mod images;
-mod narrow;
-mod scatter;
+mod direct;
+mod turned;
+mod unfolded;
 
-use std::ops::Range;
+use super::Cpu;
+use super::pruning::MeanWeights;
+use super::sparse::density;
+use crate::ops::{
+    BackwardInput, BackwardWeight, Convolution, Flipout, Forward, ImageLayout, Sample, Sampled,
+};
+use crate::{Result, ViewMut};
+use direct::Plan;
+use turned::{RowShapes, Turned, TurnedNoise};
 
-use super::tiling::TILE;
-use crate::ops::{Convolution, Window};
+/// Below this share of non-zero values, skipping the zeros beats the direct kernels.
+const SPARSE_BELOW: f32 = 0.35;
 
-/// A pass over a chunk of each channel fetches the one this many channels on. The chunks are short
-/// and far apart, which the hardware's prefetcher does not follow.
-const AHEAD: usize = 2;
-
-/// A convolution's sizes.
-#[derive(Clone, Copy)]
-struct Sizes {
-    window: Window,
-    /// The channels of one group.
-    inputs: usize,
-    outputs: usize,
-    /// The height and width of an input, of one with its padding, and of an output.
-    image: [usize; 2],
-    padded: [usize; 2],
-    output: [usize; 2],
-    positions: usize,
-    /// The values in a patch.
-    depth: usize,
-    /// The positions that are unfolded at once.
-    chunk: usize,
-    /// The images that are copied at once.
-    together: usize,
-}
-
-impl Sizes {
-    fn new(of: Convolution) -> Self {
-        let ([outputs, inputs], image) = (of.group(), [of.input[1], of.input[2]]);
-        let (positions, depth) = (of.positions(), of.weights()[1]);
-        // Patches of about 256 KiB leave room in the L2 cache for their panels. But each chunk reads
-        // all of the weights, so those that do not fit it want few chunks.
-        let cached = outputs * depth <= 1 << 17;
-        let chunk = if cached { ((1 << 16) / depth).clamp(96, TILE[1]) / 32 * 32 } else { TILE[1] };
-        Self {
-            window: of.window,
-            inputs,
-            outputs,
-            image,
-            padded: [0, 1].map(|axis| image[axis] + 2 * of.window.padding[axis]),
-            output: of.window.output(of.input),
-            positions,
-            depth,
-            chunk: 0,
-            together: 0,
-        }
-        .with_chunk(chunk)
-    }
-
-    fn with_chunk(self, chunk: usize) -> Self {
-        // A large stride can leave few positions on a large image.
-        Self {
-            chunk,
-            together: (chunk / self.positions).min((1 << 18) / self.padded_len()).max(1),
-            ..self
-        }
-    }
-
-    /// The values in one group of one padded image.
-    fn padded_len(&self) -> usize {
-        self.inputs * self.padded[0] * self.padded[1]
-    }
-
-    /// Equal parts of the positions of some images, counted through all of them.
-    fn chunks(&self, images: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-        let all = images * self.positions;
-        let size = all.div_ceil(all.div_ceil(self.chunk)).next_multiple_of(16);
-        (0..all).step_by(size).map(move |start| start..all.min(start + size))
-    }
-
-    /// A chunk's part in each image: the image, its positions, and where they start in the chunk.
-    #[inline(always)]
-    fn parts(
-        &self,
-        chunk: &Range<usize>,
-    ) -> impl Iterator<Item = (usize, Range<usize>, usize)> + use<> {
-        cut(chunk.clone(), self.positions)
-    }
-
-    /// The top left pixel of each row's first position in a chunk, counted through padded images of
-    /// `planes` planes, with the positions in that row and where they start in the chunk.
-    #[inline(always)]
-    fn rows(
-        &self,
-        chunk: &Range<usize>,
-        planes: usize,
-    ) -> impl Iterator<Item = [usize; 3]> + use<> {
-        let Self { output, padded, window: Window { stride, .. }, .. } = *self;
-        cut(chunk.clone(), output[1]).map(move |(row, cols, at)| {
-            let y = row / output[0] * planes * padded[0] + row % output[0] * stride[0];
-            [y * padded[1] + cols.start * stride[1], cols.len(), at]
-        })
-    }
-}
-
-/// Cuts a range at the multiples of `unit`. Each piece has its unit's number, its own range within
-/// that unit, and its distance from the start.
-#[inline(always)]
-fn cut(range: Range<usize>, unit: usize) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
-    (range.start / unit..range.end.div_ceil(unit)).map(move |index| {
-        let (first, start) = (index * unit, range.start.max(index * unit));
-        (index, start - first..unit.min(range.end - first), start - range.start)
+/// The direct kernels' plan, unless they do not suit the convolution or this operand.
+pub(super) fn plan_for(
+    convolution: Convolution,
+    layout: ImageLayout,
+    density: impl FnOnce() -> f32,
+) -> Option<Plan> {
+    Plan::new(convolution, layout).filter(|plan| {
+        layout == ImageLayout::ChannelsLast || plan.is_depthwise || density() >= SPARSE_BELOW
     })
+}
+
+/// Whether the unfolded kernels can take the operands as they lie.
+fn is_channels_first(convolution: Convolution, layout: ImageLayout) -> bool {
+    layout == ImageLayout::ChannelsFirst
+        || convolution.input[0] == 1 && convolution.out_channels == 1
+}
+
+impl Cpu {
+    pub(super) fn convolve(
+        &self,
+        convolution: Convolution,
+        layout: ImageLayout,
+        op: Forward<'_>,
+    ) -> Result<()> {
+        let weights = MeanWeights::Prepared(op.w);
+        if let Some(plan) = plan_for(convolution, layout, || weights.density()) {
+            return self.convolve_directly(&plan, weights, op);
+        }
+        if is_channels_first(convolution, layout) {
+            return self.convolve_unfolded(convolution, op);
+        }
+        let shapes = RowShapes::of(convolution);
+        let x = Turned::copy_of(self, op.x, shapes.input)?;
+        let w = Turned::copy_of(self, op.w, shapes.weights)?;
+        let mut y = Turned::room(op.y.height(), shapes.output)?;
+        let mut second = None;
+        let mut turned_r = None;
+        let mut r_out = None;
+        let sample = match op.sample {
+            Some(Sample::Lrt { s, noise, r }) => {
+                let s = second.insert(Turned::copy_of(self, s, shapes.weights)?).view();
+                r_out = r;
+                let room = turned_r.insert(Turned::room(op.y.height(), shapes.output)?);
+                Some(Sample::Lrt { s, noise, r: Some(room.view_mut()) })
+            }
+            Some(Sample::Flipout(flips)) => {
+                let delta =
+                    second.insert(Turned::copy_of(self, flips.delta, shapes.weights)?).view();
+                Some(Sample::Flipout(Flipout { delta, ..flips }))
+            }
+            _ => None,
+        };
+        let Forward { bias, activation, .. } = op;
+        let turned = Forward {
+            convolution: None,
+            x: x.view(),
+            w: w.view(),
+            bias,
+            sample,
+            activation,
+            y: y.view_mut(),
+        };
+        self.convolve_unfolded(convolution, turned)?;
+        if let Some((turned, r)) = turned_r.zip(r_out) {
+            turned.turn_back(self, r)?;
+        }
+        y.turn_back(self, op.y)
+    }
+
+    pub(super) fn convolve_back(
+        &self,
+        convolution: Convolution,
+        layout: ImageLayout,
+        op: BackwardInput<'_>,
+    ) -> Result<()> {
+        let reversed = direct::reversed(convolution);
+        if let Some(plan) =
+            reversed.and_then(|reversed| plan_for(reversed, layout, || density(op.g)))
+        {
+            return self.convolve_back_directly(&plan, op);
+        }
+        if is_channels_first(convolution, layout) {
+            return self.convolve_back_unfolded(convolution, op);
+        }
+        let shapes = RowShapes::of(convolution);
+        let g = Turned::copy_of(self, op.g, shapes.output)?;
+        let x = Turned::copy_of(self, op.x, shapes.input)?;
+        let w = Turned::copy_of(self, op.w, shapes.weights)?;
+        // No other estimator's op reads `s`.
+        let is_lrt = matches!(op.sampled, Sampled::Lrt { .. });
+        let s = is_lrt.then(|| Turned::copy_of(self, op.s, shapes.weights)).transpose()?;
+        let noise = TurnedNoise::of(self, op.sampled, shapes)?;
+        let mut dx = Turned::room(op.dx.height(), shapes.input)?;
+        let turned = BackwardInput {
+            g: g.view(),
+            w: w.view(),
+            s: s.as_ref().map_or(op.s, Turned::view),
+            x: x.view(),
+            sampled: noise.sampled(),
+            dx: dx.view_mut(),
+            ..op
+        };
+        self.convolve_back_unfolded(convolution, turned)?;
+        dx.turn_back(self, op.dx)
+    }
+
+    pub(super) fn correlate(
+        &self,
+        convolution: Convolution,
+        layout: ImageLayout,
+        mut op: BackwardWeight<'_>,
+    ) -> Result<()> {
+        if let Some(plan) = plan_for(convolution, layout, || density(op.g)) {
+            return self.correlate_directly(&plan, op);
+        }
+        if is_channels_first(convolution, layout) {
+            return self.correlate_unfolded(convolution, op);
+        }
+        let shapes = RowShapes::of(convolution);
+        let g = Turned::copy_of(self, op.g, shapes.output)?;
+        let x = Turned::copy_of(self, op.x, shapes.input)?;
+        let noise = TurnedNoise::of(self, op.sampled, shapes)?;
+        let gradient =
+            |out: &ViewMut<'_>| Turned::for_output(self, out, shapes.weights, op.accumulate);
+        let mut dw = gradient(&op.dw)?;
+        let mut ds = op.ds.as_ref().map(gradient).transpose()?;
+        let turned = BackwardWeight {
+            g: g.view(),
+            x: x.view(),
+            sampled: noise.sampled(),
+            dw: dw.view_mut(),
+            ds: ds.as_mut().map(Turned::view_mut),
+            db: op.db.take(),
+            ..op
+        };
+        self.correlate_unfolded(convolution, turned)?;
+        if let Some((turned, ds)) = ds.zip(op.ds) {
+            turned.turn_back(self, ds)?;
+        }
+        dw.turn_back(self, op.dw)
+    }
 }

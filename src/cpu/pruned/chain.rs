@@ -1,4 +1,4 @@
-//! Pruned layers, a few examples at a time.
+//! A chain of small pruned layers, a few examples at a time.
 //!
 //! Each value of a layer's input is held for all of those examples side by side. A weight then
 //! meets whole vectors, and in a convolution a whole row of positions, at the cost of one index.
@@ -6,13 +6,14 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{dispatch, f32x4, f32x8};
 
-use super::lanes::{LANES, Lanes, Register, load, store};
-use super::math::activate;
-use super::picks::Picks;
-use super::scratch::{IMAGES, PATCHES, SUMS, Scratch};
-use super::tiling::COPY_WORK;
-use super::transpose::transpose;
-use super::{Cpu, SimdLevel};
+use super::row::{Row, Rows, Spaced};
+use crate::cpu::lanes::{LANES, Lanes, load, store};
+use crate::cpu::math::activate;
+use crate::cpu::picks::Picks;
+use crate::cpu::scratch::{IMAGES, PATCHES, SUMS, Scratch};
+use crate::cpu::tiling::COPY_WORK;
+use crate::cpu::transpose::transpose;
+use crate::cpu::{Cpu, SimdLevel};
 use crate::ops::{Convolution, Pooling, SparseForward, SparseLayer};
 use crate::{Activation, Result, View, ViewMut};
 
@@ -28,7 +29,7 @@ fn padded(of: &Convolution) -> [usize; 2] {
 }
 
 impl Cpu {
-    pub(super) fn run_sparse_forward(&self, op: SparseForward<'_>) -> Result<()> {
+    pub(super) fn run_sparse_chain(&self, op: SparseForward<'_>) -> Result<()> {
         let SparseForward { x, inputs, layers, y, .. } = op;
         let (mut widest, mut work) = (y.shape()[1], COPY_WORK * x.shape()[1]);
         for SparseLayer { convolution: of, values, .. } in layers {
@@ -154,16 +155,6 @@ fn pool<S: Simd>(simd: S, pooling: Pooling, side: usize, images: &[f32], out: &m
     }
 }
 
-/// One output's weights. An index counts pixels of the padded images, and is held to `last`.
-#[derive(Clone, Copy)]
-struct Row<'a> {
-    indices: &'a [u32],
-    values: &'a [f32],
-    last: u32,
-    bias: f32,
-    side: usize,
-}
-
 #[inline(always)]
 fn convolve<S: Simd>(
     simd: S,
@@ -172,25 +163,18 @@ fn convolve<S: Simd>(
     images: &[f32],
     out: &mut [f32],
 ) -> Result<()> {
-    let (of, offsets, bias) =
-        (&layer.convolution, layer.offsets.row::<u32>(0), layer.bias.row::<f32>(0));
-    let (columns, values, last) =
-        (layer.columns.row::<u32>(0), layer.values.row::<f32>(0), of.weights()[1] as u32 - 1);
-    let row = |n: usize| {
-        let end = values.len().min(offsets[n + 1] as usize);
-        let own = end.min(offsets[n] as usize)..end;
-        Row { indices: &columns[own.clone()], values: &values[own], last, bias: bias[n], side }
-    };
+    let of = &layer.convolution;
+    let rows = Rows::of(layer);
     if *of == Convolution::linear(of.input[0], of.out_channels) {
         for n in 0..of.out_channels {
-            row(n).span(simd, images, &mut out[n * side..], side);
+            span(simd, rows.get(n), side, images, &mut out[n * side..], side);
         }
         return Ok(());
     }
     let (window, [height, width], [_, down, across], [outputs, inputs]) =
         (of.window, padded(of), of.output(), of.group());
     let mut scratch = Scratch::take(&PATCHES);
-    let pixels: &mut [u32] = bytemuck::cast_slice_mut(scratch.values(values.len())?);
+    let pixels: &mut [u32] = scratch.offsets(layer.values.width())?;
     let pixel = |column: u32| {
         let (channel, tap, taps_across) = (
             column / window.taps() as u32,
@@ -203,7 +187,8 @@ fn convolve<S: Simd>(
     // With a stride of one, a row of positions is one span.
     let (spans, len) = if window.stride[1] == 1 { (1, across * side) } else { (across, side) };
     for n in 0..of.out_channels {
-        let own = row(n);
+        let own = rows.get(n);
+        let last = own.last;
         pixels
             .iter_mut()
             .zip(own.indices)
@@ -213,8 +198,10 @@ fn convolve<S: Simd>(
             for x in 0..spans {
                 let corner = (n / outputs * inputs * height + y * window.stride[0]) * width
                     + x * window.stride[1];
-                own.span(
+                span(
                     simd,
+                    own,
+                    side,
                     &images[corner * side..],
                     &mut out[((n * down + y) * across + x) * side..],
                     len,
@@ -225,64 +212,21 @@ fn convolve<S: Simd>(
     Ok(())
 }
 
-impl Row<'_> {
-    /// Writes `len` sums, and some nonsense after them that the next span replaces.
-    #[inline(always)]
-    fn span<S: Simd>(self, simd: S, images: &[f32], out: &mut [f32], len: usize) {
-        let mut at = 0;
-        while at < len {
-            let (images, out) = (&images[at..], &mut out[at..]);
-            at += match len - at {
-                ..=4 => self.sum::<S, f32x4<S>, 1, 4>(simd, images, out),
-                5..=8 => self.sum::<S, f32x8<S>, 1, 4>(simd, images, out),
-                9..=16 => self.sum::<S, Lanes<S>, 1, 4>(simd, images, out),
-                17..=32 => self.sum::<S, Lanes<S>, 2, 2>(simd, images, out),
-                33..=48 => self.sum::<S, Lanes<S>, 3, 2>(simd, images, out),
-                _ => self.sum::<S, Lanes<S>, 4, 1>(simd, images, out),
-            };
-        }
-    }
-
-    /// Sums `N` vectors, in `APART` sets so that the additions overlap, and returns their length.
-    #[inline(always)]
-    fn sum<S: Simd, V: Register<S>, const N: usize, const APART: usize>(
-        self,
-        simd: S,
-        images: &[f32],
-        out: &mut [f32],
-    ) -> usize {
-        assert!(self.last as usize * self.side + N * V::LEN <= images.len());
-        let mut sets = [[V::splat(simd, 0.0); N]; APART];
-        sets[0] = [V::splat(simd, self.bias); N];
-        let pixels = |index: u32| {
-            let start = index.min(self.last) as usize * self.side;
-            // SAFETY: the assertion above covers every index up to the last.
-            unsafe { images.get_unchecked(start..start + N * V::LEN) }
-        };
-        let ((indices, more_indices), (values, more_values)) =
-            (self.indices.as_chunks::<APART>(), self.values.as_chunks::<APART>());
-        for (indices, values) in indices.iter().zip(values) {
-            for set in 0..APART {
-                add_scaled(simd, &mut sets[set], pixels(indices[set]), values[set]);
-            }
-        }
-        for (&index, &value) in more_indices.iter().zip(more_values) {
-            add_scaled(simd, &mut sets[0], pixels(index), value);
-        }
-        for (j, out) in out[..N * V::LEN].chunks_exact_mut(V::LEN).enumerate() {
-            let mut total = sets[0][j];
-            for set in &sets[1..] {
-                total += set[j];
-            }
-            total.store_slice(out);
-        }
-        N * V::LEN
-    }
-}
-
+/// Writes `len` sums, and some nonsense after them that the next span replaces. The row's indices
+/// count pixels of `side` values.
 #[inline(always)]
-fn add_scaled<S: Simd, V: Register<S>>(simd: S, sums: &mut [V], values: &[f32], factor: f32) {
-    for (sum, values) in sums.iter_mut().zip(values.chunks_exact(V::LEN)) {
-        *sum = V::from_slice(simd, values).mul_add(V::splat(simd, factor), *sum);
+fn span<S: Simd>(simd: S, row: Row<'_>, side: usize, images: &[f32], out: &mut [f32], len: usize) {
+    let mut at = 0;
+    while at < len {
+        let images = Spaced { values: &images[at..], pitch: side };
+        let out = &mut out[at..];
+        at += match len - at {
+            ..=4 => row.sum::<S, f32x4<S>, 1, 4>(simd, images, out),
+            5..=8 => row.sum::<S, f32x8<S>, 1, 4>(simd, images, out),
+            9..=16 => row.sum::<S, Lanes<S>, 1, 4>(simd, images, out),
+            17..=32 => row.sum::<S, Lanes<S>, 2, 2>(simd, images, out),
+            33..=48 => row.sum::<S, Lanes<S>, 3, 2>(simd, images, out),
+            _ => row.sum::<S, Lanes<S>, 4, 1>(simd, images, out),
+        };
     }
 }

@@ -49,7 +49,7 @@ pub(super) struct Layer<'a> {
 }
 
 impl Cpu {
-    pub(in crate::cpu) fn convolve_back(
+    pub(in crate::cpu::convolution) fn convolve_back_unfolded(
         &self,
         convolution: Convolution,
         op: BackwardInput<'_>,
@@ -81,7 +81,7 @@ impl Cpu {
         })
     }
 
-    pub(in crate::cpu) fn correlate(
+    pub(in crate::cpu::convolution) fn correlate_unfolded(
         &self,
         convolution: Convolution,
         mut op: BackwardWeight<'_>,

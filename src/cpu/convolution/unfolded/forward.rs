@@ -30,7 +30,11 @@ struct Layer<'a> {
 }
 
 impl Cpu {
-    pub(in crate::cpu) fn convolve(&self, convolution: Convolution, op: Forward<'_>) -> Result<()> {
+    pub(in crate::cpu::convolution) fn convolve_unfolded(
+        &self,
+        convolution: Convolution,
+        op: Forward<'_>,
+    ) -> Result<()> {
         let (sizes, [batch, width]) = (Sizes::new(convolution), op.y.shape());
         let (lrt, r, flips) = match op.sample {
             Some(Sample::Lrt { s, noise, r }) => (Some((s, noise)), r, None),
