@@ -2,8 +2,8 @@
 
 use pyo3::prelude::*;
 use serde::Deserialize;
-use sparse_vd::nn::{Backward, Parameters, Pass};
-use sparse_vd::ops::Kl;
+use sparse_vd::nn::{Backward, NoiseSource, Parameters, Pass, Sharing};
+use sparse_vd::ops::{Convert, ImageLayout, Kl, Operands, Posterior, Prepare};
 use sparse_vd::tensor::{ALIGNMENT, WorkspaceSize};
 use sparse_vd::{Activation, DType, Device, Estimator, Spec, View, ViewMut};
 
@@ -74,9 +74,16 @@ pub struct Layer {
     #[serde(flatten)]
     pub spec: Spec,
     estimator: Estimator,
+    /// Of its images and of its weights.
+    #[serde(default)]
+    channels_last: bool,
 }
 
 impl Layer {
+    pub fn layout(&self) -> ImageLayout {
+        if self.channels_last { ImageLayout::ChannelsLast } else { ImageLayout::ChannelsFirst }
+    }
+
     /// # Safety
     /// As for [`Matrix::view`].
     unsafe fn views<'a>(&self, device: &'a Device, given: &[Flat]) -> Result<Parameters<View<'a>>> {
@@ -116,8 +123,9 @@ impl Layer {
 
 #[pymethods]
 impl Layer {
-    /// From a layer's entry in a model file, with an `estimator` and without an image's sides. The
-    /// parameters do not depend on those, so with no `image` the smallest will do.
+    /// From a layer's entry in a model file, with an `estimator`, perhaps `channels_last`, and
+    /// without an image's sides. The parameters do not depend on those, so with no `image` the
+    /// smallest will do.
     #[new]
     fn new(entry: &str, image: Option<[usize; 2]>) -> Result<Self> {
         let entry = with_placeholder_image(serde_json::from_str(entry)?);
@@ -149,6 +157,11 @@ impl Layer {
         facts.into_iter().map(describe).collect()
     }
 
+    #[getter]
+    fn channels_last(&self) -> bool {
+        self.channels_last
+    }
+
     /// The value that a spread starts from.
     #[getter]
     fn initial_spread(&self) -> f32 {
@@ -174,6 +187,19 @@ impl Layer {
         }
     }
 
+    /// Whether a pass gives the same result with the channels last. Noise on inputs or on weights
+    /// follows their order in memory, and so do spreads that weights share.
+    fn suits_channels_last(&self, is_sampled: bool) -> bool {
+        let meaning = self.spec.method.meaning();
+        let has_own_spreads = meaning.spread.is_none_or(|spread| spread.sharing == Sharing::Weight);
+        let noise_follows_outputs = match meaning.noise {
+            NoiseSource::None => true,
+            NoiseSource::Weights => self.estimator == Estimator::Lrt,
+            _ => false,
+        };
+        has_own_spreads && (noise_follows_outputs || !is_sampled)
+    }
+
     fn workspaces(&self, precision: Precision, is_sampled: bool) -> Workspaces {
         let estimator = is_sampled.then_some(self.estimator);
         let [saved, scratch] = self.spec.workspace_sizes(precision.into(), estimator);
@@ -185,7 +211,7 @@ impl Layer {
     unsafe fn forward(&self, py: Python<'_>, call: &Call, saved: Flat, y: Matrix) -> Result<()> {
         // SAFETY: the caller's promise.
         py.detach(|| unsafe {
-            let device = call.device()?;
+            let device = call.device()?.with_layout(self.layout());
             let saved = saved.as_workspace().view_mut(&device, DType::U8)?;
             let y = y.view_mut(&device, device.precision().dtype())?;
             Ok(self.pass(&device, call)?.forward(saved, y)?)
@@ -197,7 +223,7 @@ impl Layer {
     unsafe fn backward(&self, py: Python<'_>, call: &Call, memory: &BackwardMemory) -> Result<()> {
         // SAFETY: the caller's promise.
         py.detach(|| unsafe {
-            let device = call.device()?;
+            let device = call.device()?.with_layout(self.layout());
             let dtype = device.precision().dtype();
             let gradients = memory.gradients.as_ref().map(|given| self.gradients(&device, given));
             Ok(self.pass(&device, call)?.backward(Backward {
@@ -209,6 +235,35 @@ impl Layer {
                 gradients: gradients.transpose()?,
             })?)
         })
+    }
+
+    /// Writes the weights of the mean. `room` is as large, and is overwritten.
+    ///
+    /// # Safety
+    /// The [package's promise](crate).
+    unsafe fn mask(
+        &self,
+        place: Place,
+        parameters: Vec<Flat>,
+        masked: Flat,
+        room: Flat,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let device = place.device(None)?;
+            let parameters = self.views(&device, &parameters)?;
+            let theta = parameters.theta;
+            let w = masked.shaped(theta.shape())?.view_mut(&device, DType::F32)?;
+            let Some((mask, spread)) = self.spec.mask(false).zip(parameters.spread) else {
+                return Ok(device.convert(Convert { from: theta, to: w })?);
+            };
+            let s = room.shaped(theta.shape())?.view_mut(&device, DType::F32)?;
+            Ok(device.prepare(Prepare {
+                posterior: Posterior::free(theta, spread),
+                mask: Some(mask),
+                operands: Operands { w, s },
+            })?)
+        }
     }
 
     /// The shape of the f64 totals that `kl` writes; see [`Spec::kl`].

@@ -14,6 +14,7 @@ mod memory;
 mod outline;
 mod place;
 mod pruned;
+mod sparse_layer;
 
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -87,5 +88,6 @@ mod _native {
         outline::{Architecture, Outline},
         place::{Place, Precision, workspace_bytes},
         pruned::Pruned,
+        sparse_layer::{SparseWeights, is_best_sparse},
     };
 }

@@ -48,6 +48,13 @@ impl Pruned {
         py.detach(|| Self::of_file(unsafe { file_of("the model".into(), metadata, tensors) }?))
     }
 
+    /// The same convolutions, on images of this height and width.
+    fn on_image(&self, image: [usize; 2]) -> Result<Self> {
+        let model = self.model.on_image(image)?;
+        let (program, _) = model.compile();
+        Ok(Self { model, program })
+    }
+
     fn to_bytes(&self) -> Result<Vec<u8>> {
         Ok(self.model.file(Path::new("")).to_bytes()?)
     }
@@ -85,6 +92,13 @@ impl Pruned {
     #[getter]
     fn outputs(&self) -> usize {
         self.model.outputs()
+    }
+
+    /// An input's height and width.
+    #[getter]
+    fn input_sides(&self) -> [usize; 2] {
+        let [_, height, width] = self.model.layers()[0].spec.input();
+        [height, width]
     }
 
     /// An output's channels, height and width.

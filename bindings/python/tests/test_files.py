@@ -191,7 +191,7 @@ def test_any_model_is_pruned_layer_by_layer(device):
         scrambled(svd.convert(nn.Sequential(nn.Linear(5, 8), nn.GELU(), block))).to(device).eval()
     )
     small, x = svd.prune(model, threshold=-1.0), torch.randn(2, 3, 5).to(device)
-    assert isinstance(small[2].linear1, svd.Pruned) and isinstance(model[0], svd.Linear)
+    assert isinstance(small[2].linear1, svd.PrunedLinear) and isinstance(model[0], svd.Linear)
     for layer in model[0], block.linear1, block.linear2:
         layer.threshold = -1.0
     close(small(x), model(x))

@@ -58,7 +58,7 @@ def test_opcheck_passes(method, device, filled_memory):
         y, saved = ops.layer(x, *layer.slots(), key, layer._config, -1)
         torch.library.opcheck(
             ops.layer_backward,
-            (y.detach(), saved, x.detach(), parameters, key, layer._config, -1, [True, True]),
+            (y.detach(), saved, x.detach(), parameters, key, layer._config, -1, True, True),
         )
         if layer._spreads:
             torch.library.opcheck(ops.kl, (*layer.slots(), layer._config))

@@ -26,6 +26,7 @@ from ._methods import (
 from ._models import compression, convert, kl, set_noise
 from ._network import Network
 from ._pruned import Pruned, prune
+from ._pruned_layers import PrunedConv2d, PrunedLayer, PrunedLinear
 
 __all__ = [
     "Adam",
@@ -40,6 +41,9 @@ __all__ = [
     "Method",
     "Network",
     "Pruned",
+    "PrunedConv2d",
+    "PrunedLayer",
+    "PrunedLinear",
     "RawData",
     "SparseVD",
     "VariationalDropout",

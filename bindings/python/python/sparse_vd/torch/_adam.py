@@ -1,7 +1,8 @@
 """The fused optimiser."""
 
+import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +11,19 @@ from sparse_vd import _native
 
 from . import _ops
 from ._layers import Layer
-from ._memory import adjacent, flat, place_of
+from ._memory import adjacent, flat, has_channels_last, place_of
 from ._models import distinct_layers
 from ._rates import Group, is_capturing
+
+
+class _Moving(NamedTuple):
+    """A parameter that has a gradient."""
+
+    parameter: Tensor
+    tensors: list[Tensor]
+    """It, its gradient and its two moments."""
+    state: dict[str, Any]
+    steps: int
 
 
 def _refuse_other_rules(group: dict[str, Any]) -> None:
@@ -86,84 +97,103 @@ class Adam(torch.optim.Optimizer):
             if counted:
                 self._start_counting(parameter, int(counted["step"]))
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """The inherited one spends a small model's time on telling the profiler."""
+        if not set_to_none or torch.compiler.is_compiling():
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None if closure is None else torch.enable_grad()(closure)()
         with torch.no_grad():
             for group in self.param_groups:
                 self._step_group(group)
         return loss
 
     def _step_group(self, group: Group) -> None:
-        moving = [tensor for tensor in group["params"] if tensor.grad is not None]
         if not self._layers and (isinstance(group["kl_weight"], Tensor) or group["kl_weight"]):
             raise ValueError(
                 "kl_weight needs the model itself, with sparse_vd layers, not its parameters"
             )
-        if any(tensor.dtype != torch.float32 or tensor.grad.is_sparse for tensor in moving):
-            raise TypeError("sparse_vd's Adam needs float32 parameters and dense gradients")
-        for tensor in moving:
-            if not self.state[tensor]:
-                self._start(tensor)
+        given = [(parameter, parameter.grad) for parameter in group["params"]]
+        given = [(parameter, gradient) for parameter, gradient in given if gradient is not None]
+        for parameter, gradient in given:
+            if parameter.dtype is not torch.float32 or gradient.is_sparse:
+                raise TypeError("sparse_vd's Adam needs float32 parameters and dense gradients")
+        moving = [self._moving(parameter, gradient) for parameter, gradient in given]
 
         # A replay may have a KL weight that its capture lacks, so layers always take that way.
-        waiting = dict.fromkeys(moving)
+        waiting = {id(each.parameter): each for each in moving}
         for layer in self._layers:
             slots = [tensor for tensor in layer.slots() if tensor is not None]
-            if moving_slots := [tensor for tensor in slots if tensor in waiting]:
-                self._step_layer(group, layer, slots, moving_slots)
-            for tensor in moving_slots:
-                del waiting[tensor]
-        for tensor in waiting:
-            self._launch(group, None, [self._tensors(tensor)], tensor)
+            own = [waiting.pop(id(slot), None) for slot in slots]
+            self._step_layer(group, layer, slots, own)
+        for each in waiting.values():
+            self._launch(group, None, [each.tensors], each)
 
-        torch.autograd.graph.increment_version(moving)
-        for tensor in moving:
-            self._steps[tensor] += 1
-            if tensor.is_cpu:
-                self.state[tensor]["step"] += 1
-        if counters := [self.state[tensor]["step"] for tensor in moving if not tensor.is_cpu]:
+        torch.autograd.graph.increment_version([each.parameter for each in moving])
+        counters = []
+        for each in moving:
+            self._steps[each.parameter] = each.steps + 1
+            if each.parameter.is_cpu:
+                each.state["step"] += 1
+            else:
+                counters.append(each.state["step"])
+        if counters:
             torch._foreach_add_(counters, 1)
 
+    def _moving(self, parameter: Tensor, gradient: Tensor) -> _Moving:
+        state = self.state[parameter]
+        if not state:
+            self._start(parameter)
+        tensors = [parameter, gradient, state["exp_avg"], state["exp_avg_sq"]]
+        return _Moving(parameter, tensors, state, self._steps[parameter])
+
     def _step_layer(
-        self, group: Group, layer: Layer, slots: list[Tensor], moving: list[Tensor]
+        self, group: Group, layer: Layer, slots: list[Tensor], moving: list[_Moving | None]
     ) -> None:
         """One pass for the parameters of each step count. The others stand in as copies."""
-        cohorts: dict[int, list[Tensor]] = {}
-        for tensor in moving:
-            cohorts.setdefault(self._steps[tensor], []).append(tensor)
-        is_whole = len(cohorts) == 1 and len(moving) == len(slots)
-        before = slots if is_whole else [tensor.clone() for tensor in slots]
-        for cohort in cohorts.values():
-            members = set(cohort)
+        cohorts = {each.steps: each for each in moving if each}
+        is_whole = len(cohorts) == 1 and all(moving)
+        before = slots if is_whole or not cohorts else [tensor.clone() for tensor in slots]
+        for steps, member in cohorts.items():
             tensors = [
-                self._tensors(tensor)
-                if tensor in members
-                else [value.clone(), *(torch.zeros_like(tensor) for _ in range(3))]
-                for tensor, value in zip(slots, before, strict=True)
+                each.tensors
+                if each and each.steps == steps
+                else [value.clone(), *(torch.zeros_like(value) for _ in range(3))]
+                for each, value in zip(moving, before, strict=True)
             ]
-            self._launch(group, layer, tensors, cohort[0])
+            self._launch(group, layer, tensors, member)
 
     def _launch(
-        self, group: Group, layer: Layer | None, originals: list[list[Tensor]], counted: Tensor
+        self, group: Group, layer: Layer | None, originals: list[list[Tensor]], counted: _Moving
     ) -> None:
         """Steps a layer, or a lone tensor, with the step count of `counted`."""
-        working = [list(map(adjacent, tensors)) for tensors in originals]
-        described = [_native.AdamTensor(*map(flat, tensors)) for tensors in working]
-        with place_of(counted, (tensor for tensors in working for tensor in tensors)) as place:
+        first = originals[0][0]
+        if layer is None:
+            channels_last = has_channels_last(first)
+        else:
+            channels_last = _ops.compiled(layer._config).can_keep_order_of(first)
+        given = list(itertools.chain(*originals))
+        working = [adjacent(tensor, channels_last) for tensor in given]
+        places = list(map(flat, working))
+        described = [_native.AdamTensor(*places[at : at + 4]) for at in range(0, len(places), 4)]
+        with place_of(counted.parameter, working) as place:
             step = self._next_step(group, counted)
             if layer is None:
                 step.on_tensor(place, described[0])
             else:
                 step.on_layer(place, _ops.compiled(layer._config).native, described)
-        for tensors, copies in zip(originals, working, strict=True):
-            for original, copy in zip(tensors, copies, strict=True):
-                if copy is not original:
-                    original.copy_(copy)
+        for original, copy in zip(given, working, strict=True):
+            if copy is not original:
+                original.copy_(copy)
 
-    def _next_step(self, group: Group, parameter: Tensor) -> _native.AdamStep:
-        count = self.state[parameter]["step"]
+    def _next_step(self, group: Group, counted: _Moving) -> _native.AdamStep:
+        parameter = counted.parameter
+        count = counted.state["step"]
         beta1, beta2 = group["betas"]
         rule = ((float(beta1), float(beta2)), group["eps"], group["weight_decay"])
         if parameter.is_cpu:
@@ -189,8 +219,3 @@ class Adam(torch.optim.Optimizer):
         """A GPU counts in its own memory."""
         self._steps[parameter] = steps
         self.state[parameter]["step"] = steps if parameter.is_cpu else parameter.new_full((), steps)
-
-    def _tensors(self, parameter: Any) -> list[Tensor]:
-        """A parameter, its gradient and its moments."""
-        state = self.state[parameter]
-        return [parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"]]

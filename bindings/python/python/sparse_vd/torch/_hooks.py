@@ -1,5 +1,7 @@
 """What users attach to a module, which must outlive its replacement."""
 
+from collections.abc import Collection
+
 from torch import nn
 
 # Each of a module's tables of hooks, and the flag that goes with the backward ones.
@@ -17,8 +19,8 @@ def hand_over_hooks(old: nn.Module, new: nn.Module) -> None:
         vars(new)[name] = vars(old)[name]
 
 
-def hand_over_extras(old: nn.Module, new: nn.Module) -> None:
-    """The hooks, and the attributes, buffers and children that they may use."""
+def hand_over_extras(old: nn.Module, new: nn.Module, without: Collection[str] = ()) -> None:
+    """The hooks, and the attributes, buffers, children and other parameters that they may use."""
     hand_over_hooks(old, new)
     for name, value in vars(old).items():
         vars(new).setdefault(name, value)
@@ -27,5 +29,5 @@ def hand_over_extras(old: nn.Module, new: nn.Module) -> None:
     new._modules.update(old._modules)
     spreads = getattr(old, "_spreads", ())
     for name, parameter in old._parameters.items():
-        if name not in spreads:
+        if name not in spreads and name not in without:
             new._parameters.setdefault(name, parameter)

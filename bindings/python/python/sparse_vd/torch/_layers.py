@@ -12,7 +12,7 @@ from torch.nn import functional
 from . import _defaults, _ops
 from ._defaults import LEAST_SPREAD, NO_PRUNING
 from ._dispatch import is_traced
-from ._memory import has_memory
+from ._memory import has_channels_last, has_memory
 from ._methods import Estimator, Method, MethodName, method_named
 from ._rates import is_capturing
 
@@ -106,9 +106,19 @@ class Layer(nn.Module):
         }
 
     def _configure(self) -> None:
-        config = json.dumps(self.entry() | {"estimator": self.estimator})
-        _ops.compiled(config)
+        entry = self.entry() | {"estimator": self.estimator}
+        config = json.dumps(entry)
+        native = _ops.compiled(config).native
         self._config = config
+        channels_last = json.dumps(entry | {"channels_last": True})
+        self._config_for_channels_last = {
+            is_sampled: channels_last if native.suits_channels_last(is_sampled) else config
+            for is_sampled in (False, True)
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._configure()
 
     def __setattr__(self, name: str, value: Any) -> None:
         watched = name in ("estimator", "threshold", "mask_in_training", "bias")
@@ -185,16 +195,22 @@ class Layer(nn.Module):
 
     def slots(self) -> list[Tensor | None]:
         """The weights, their spread, the bias and its spread, as far as the layer has them."""
-        spreads = [getattr(self, name) for name in self._spreads] + [None, None]
-        return [self.weight, spreads[0], self.bias, spreads[1]]
+        # `getattr` is slow, but finds what a parametrisation or a wrapper has put in their place.
+        own = self._parameters
+        spread, bias_spread, *_ = *self._spreads, None, None
+        return [
+            None if name is None else own[name] if name in own else getattr(self, name)
+            for name in ("weight", spread, "bias", bias_spread)
+        ]
 
     def _float_slots(self) -> list[Tensor | None]:
-        if self.weight.dtype == torch.float64:
-            raise TypeError("sparse_vd has no float64 kernels; use float32")
-        return [
-            slot if slot is None or slot.dtype == torch.float32 else slot.float()
-            for slot in self.slots()
-        ]
+        slots = self.slots()
+        for index, slot in enumerate(slots):
+            if slot is not None and slot.dtype is not torch.float32:
+                if slot.dtype is torch.float64 and index == 0:
+                    raise TypeError("sparse_vd has no float64 kernels; use float32")
+                slots[index] = slot.float()
+        return slots
 
     def kl(self) -> Tensor:
         """The KL divergence from the prior, summed over the layer."""
@@ -209,6 +225,11 @@ class Layer(nn.Module):
         with torch.no_grad():
             return int(_ops.kl(*self._float_slots(), self._config)[1])
 
+    @torch.no_grad()
+    def masked_weight(self) -> Tensor:
+        """A float32 copy of the weights that `eval()` multiplies by."""
+        return _ops.masked_weight(self._float_slots(), self._config)
+
     def _check_the_start(self) -> None:
         """Runs before the first step, when the user has had every chance to set the parameters."""
         for name in self._spreads:
@@ -222,9 +243,9 @@ class Layer(nn.Module):
         self.allow_a_zero_start()
         self._may_start_from_zero = False
 
-    def _run(self, x: Tensor, rows_each: int) -> Tensor:
+    def _run(self, x: Tensor, rows_each: int, channels_last: bool = False) -> Tensor:
         """`x` is a batch of vectors or of images, with `rows_each` of them for each example."""
-        kind = x.device.type
+        kind = "cpu" if x.is_cpu else x.device.type
         dtype = x.dtype
         if kind not in ("cpu", "cuda"):
             raise NotImplementedError(f"sparse_vd runs on the CPU and on CUDA, not on {kind}")
@@ -244,8 +265,12 @@ class Layer(nn.Module):
             row_offset = self.noise.row_offset * rows_each
         elif self.training and self._is_noisy:
             key = torch.randint(2**62, (), device=x.device)
-        x = x.to(torch.float32 if kind == "cpu" else dtype)
-        return _ops.layer(x, *self._float_slots(), key, self._config, row_offset)[0].to(dtype)
+        computed_in = torch.float32 if kind == "cpu" else dtype
+        if x.dtype is not computed_in:
+            x = x.to(computed_in)
+        config = self._config_for_channels_last[key is not None] if channels_last else self._config
+        y, _saved = _ops.layer(x, *self._float_slots(), key, config, row_offset)
+        return y if dtype is computed_in else y.to(dtype)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, method={self.method}"
@@ -349,4 +374,9 @@ class Conv2d(Layer, nn.Conv2d):
         if self.pads_first():
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
             input = functional.pad(input, self._reversed_padding_repeated_twice, mode)
-        return self._run(input, 1) if input.dim() == 4 else self._run(input[None], 1)[0]
+        if input.dim() == 3:
+            return self._run(input[None], 1)[0]
+        if has_channels_last(input) or has_channels_last(self.weight):
+            y = self._run(input, 1, channels_last=True)
+            return y.contiguous(memory_format=torch.channels_last)
+        return self._run(input, 1)

@@ -1,7 +1,8 @@
 """The custom ops, with their gradients and their shapes for the compiler.
 
-A `config` is a layer's entry in a model file, as JSON, with its estimator and without an image's
-size. The parameters come in the order of `Compiled.parameters`.
+A `config` is a layer's entry in a model file, as JSON, with its estimator, perhaps
+`channels_last`, and without an image's size. The parameters come in the order of
+`Compiled.parameters`.
 """
 
 import functools
@@ -15,7 +16,7 @@ from sparse_vd import _native
 from sparse_vd._native import Call, Place, Precision
 
 from ._dispatch import define
-from ._memory import adjacent, as_rows, flat, matrix, place_of
+from ._memory import adjacent, as_rows, empty, flat, has_channels_last, matrix, place_of
 
 # The row offset of a call whose rows nobody has placed, so that each rank has a draw of its own.
 ROWS_OF_THE_RANK = -1
@@ -34,6 +35,7 @@ class Compiled:
         self.native = _native.Layer(config, image or None)
         self.parameters = self.native.parameters
         self.output = self.native.output
+        self.channels_last = self.native.channels_last
         self.workspaces = functools.cache(self._workspaces)
 
     def _workspaces(self, dtype: torch.dtype, is_sampled: bool) -> _native.Workspaces:
@@ -44,7 +46,14 @@ class Compiled:
     def empty_outputs(self, x: Tensor, is_sampled: bool) -> tuple[Tensor, Tensor]:
         """Room for the output, and for what the backward pass needs."""
         saved = _workspace(self.workspaces(x.dtype, is_sampled).saved, x)
-        return x.new_empty((x.shape[0], *self.output)), saved
+        return self.empty_output(x), saved
+
+    def empty_output(self, x: Tensor) -> Tensor:
+        return empty(x, (x.shape[0], *self.output), self.channels_last)
+
+    def can_keep_order_of(self, weight: Tensor) -> bool:
+        """Whether a pass over these channels-last parameters alone can take them as they lie."""
+        return has_channels_last(weight) and self.native.suits_channels_last(is_sampled=False)
 
 
 compiled = functools.lru_cache(4096)(Compiled)
@@ -54,8 +63,8 @@ def _workspace(size: _native.WorkspaceBytes, x: Tensor) -> Tensor:
     return x.new_empty(size.fixed + size.per_example * x.shape[0], dtype=torch.uint8)
 
 
-def _for_input(config: str, x: Tensor) -> Compiled:
-    return compiled(config, tuple(map(int, x.shape[2:])))
+def for_input(config: str, x: Tensor) -> Compiled:
+    return compiled(config) if x.dim() == 2 else compiled(config, tuple(map(int, x.shape[2:])))
 
 
 def _given(*tensors: Tensor | None) -> list[Tensor]:
@@ -65,6 +74,10 @@ def _given(*tensors: Tensor | None) -> list[Tensor]:
 def allows_tf32() -> bool:
     """This setting also reflects `allow_tf32`, which can raise when it is read."""
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def precision_of(dtype: torch.dtype, may_use_tf32: bool) -> Precision:
+    return Precision.Tf32 if may_use_tf32 and dtype == torch.float32 else _PRECISIONS[dtype]
 
 
 def _call(
@@ -77,8 +90,7 @@ def _call(
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         rank = torch.distributed.get_rank() if distributed and row_offset == ROWS_OF_THE_RANK else 0
         noise = _native.Noise(key.data_ptr(), rank, max(row_offset, 0))
-    is_tf32 = rows.is_cuda and rows.dtype == torch.float32 and allows_tf32()
-    precision = Precision.Tf32 if is_tf32 else _PRECISIONS[rows.dtype]
+    precision = precision_of(rows.dtype, rows.is_cuda and allows_tf32())
     return Call(place, precision, list(map(flat, parameters)), matrix(rows), noise)
 
 
@@ -92,7 +104,7 @@ def _layer_outputs(
     config: str,
     row_offset: int,
 ) -> tuple[Tensor, Tensor]:
-    return _for_input(config, x).empty_outputs(x, key is not None)
+    return for_input(config, x).empty_outputs(x, key is not None)
 
 
 def _layer(
@@ -109,13 +121,14 @@ def _layer(
 
     With no `key` it is the mean.
     """
-    sized = _for_input(config, x)
+    sized = for_input(config, x)
     y, saved = sized.empty_outputs(x, key is not None)
-    rows = as_rows(x)
-    parameters = list(map(adjacent, _given(weight, spread, bias, bias_spread)))
-    with place_of(x, _given(*parameters, key)) as place:
+    rows = as_rows(x, sized.channels_last)
+    slots = (weight, spread, bias, bias_spread)
+    parameters = [adjacent(slot, sized.channels_last) for slot in slots if slot is not None]
+    with place_of(x, parameters if key is None else [*parameters, key]) as place:
         call = _call(place, rows, parameters, key, row_offset)
-        sized.native.forward(call, flat(saved), matrix(y.flatten(1)))
+        sized.native.forward(call, flat(saved), matrix(y))
     return y, saved
 
 
@@ -131,7 +144,8 @@ def _layer_gradients(
     wants_parameters: bool,
 ) -> list[Tensor]:
     likes = [x] * wants_dx + list(parameters) * wants_parameters
-    return [like.new_empty(like.shape) for like in likes]
+    channels_last = compiled(config).channels_last
+    return [empty(like, like.shape, channels_last) for like in likes]
 
 
 def _layer_backward(
@@ -151,14 +165,14 @@ def _layer_backward(
     results = _layer_gradients(
         g, saved, x, parameters, key, config, row_offset, wants_dx, wants_parameters
     )
-    sized = _for_input(config, x)
+    sized = for_input(config, x)
     # Each copy needs a name, which keeps it alive until the native call has returned.
-    parameters = list(map(adjacent, parameters))
-    g = as_rows(g)
-    rows = as_rows(x)
+    parameters = [adjacent(parameter, sized.channels_last) for parameter in parameters]
+    g = as_rows(g, sized.channels_last)
+    rows = as_rows(x, sized.channels_last)
     saved = saved.contiguous()
     scratch = _workspace(sized.workspaces(x.dtype, key is not None).scratch, x)
-    dx = matrix(results[0].flatten(1)) if wants_dx else None
+    dx = matrix(results[0]) if wants_dx else None
     gradients = list(map(flat, results[wants_dx:])) if wants_parameters else None
     memory = _native.BackwardMemory(flat(saved), flat(scratch), matrix(g), dx, gradients)
     with place_of(x, _given(g, saved, *parameters, key)) as place:
@@ -171,7 +185,10 @@ def _kl(
 ) -> Tensor:
     """A layer's KL divergence, in float64, and its number of kept weights."""
     native = compiled(config).native
-    parameters = list(map(adjacent, _given(weight, spread, bias, bias_spread)))
+    channels_last = compiled(config).can_keep_order_of(weight)
+    parameters = [
+        adjacent(slot, channels_last) for slot in _given(weight, spread, bias, bias_spread)
+    ]
     workspace = weight.new_empty(native.kl_workspace, dtype=torch.float64)
     totals = weight.new_empty(native.kl_totals, dtype=torch.float64)
     with place_of(weight, parameters) as place:
@@ -181,13 +198,17 @@ def _kl(
 
 def _kl_gradients(g: Tensor, parameters: Sequence[Tensor], config: str) -> list[Tensor]:
     pairs = zip(parameters, compiled(config).parameters, strict=True)
-    return [like.new_empty(like.shape if facts.is_in_kl else 0) for like, facts in pairs]
+    channels_last = compiled(config).can_keep_order_of(parameters[0])
+    return [
+        empty(like, like.shape if facts.is_in_kl else [0], channels_last) for like, facts in pairs
+    ]
 
 
 def _kl_backward(g: Tensor, parameters: Sequence[Tensor], config: str) -> list[Tensor]:
     """Each parameter's gradient, which is empty if the KL does not depend on it."""
     results = _kl_gradients(g, parameters, config)
-    parameters = list(map(adjacent, parameters))
+    channels_last = compiled(config).can_keep_order_of(parameters[0])
+    parameters = [adjacent(parameter, channels_last) for parameter in parameters]
     with place_of(g, parameters) as place:
         # Reading a GPU's factor would wait for it.
         factor = g.tolist()[0] if g.is_cpu else 1.0
@@ -197,6 +218,15 @@ def _kl_backward(g: Tensor, parameters: Sequence[Tensor], config: str) -> list[T
     if not g.is_cpu:
         torch._foreach_mul_(results, g[0].float())
     return results
+
+
+def masked_weight(slots: Sequence[Tensor | None], config: str) -> Tensor:
+    parameters = list(map(adjacent, _given(*slots)))
+    masked = parameters[0].new_empty(parameters[0].shape)
+    room = torch.empty_like(masked)
+    with place_of(masked, parameters) as place:
+        compiled(config).native.mask(place, list(map(flat, parameters)), flat(masked), flat(room))
+    return masked
 
 
 def _placed(

@@ -14,10 +14,16 @@ from sparse_vd import _native
 
 from ._chain import Chain, Unsupported
 from ._dispatch import is_traced, refuse_forward_mode
+from ._folding import FoldedBatchNorm, fold, foldable_norms
 from ._hooks import hand_over_hooks
-from ._memory import address, as_rows, cpu_place, flat, matrix, place_of
+from ._layers import Conv2d, Layer, Linear
+from ._memory import address, as_rows, cpu_place, flat, has_channels_last, matrix, place_of
 from ._models import layers_of, replace_modules
 from ._network import Ends, Network
+from ._pruned_layers import PrunedConv2d, PrunedLinear
+
+# The sizes of image for which a chain of convolutions stays ready.
+KEPT_SIZES = 4
 
 
 def _refuse_tracers() -> None:
@@ -43,8 +49,8 @@ class _Shortcut(NamedTuple):
 class Pruned(Ends):
     """A chain of layers without its pruned weights and dead units. It has no gradients.
 
-    It runs on whichever device its input is on. One that starts with a convolution takes the
-    image size of its first input for good.
+    It runs on whichever device its input is on. Convolutions alone take images of any size; with a
+    linear layer after them, they keep the size of the first input.
     """
 
     def __init__(self, chain: Chain | None, ends: dict[str, Any]) -> None:
@@ -58,20 +64,22 @@ class Pruned(Ends):
         self._native: Any = None
         self._packed: dict[torch.device, Tensor] = {}
         self._shortcut: _Shortcut | None = None
+        self._on_other_images: dict[tuple[int, ...], Pruned] = {}
         self.set_ends(ends)
         self.eval()
         if not self._takes_images:
             self.native()
 
     @classmethod
-    def of_file(cls, native: _native.Pruned) -> "Pruned":
+    def of_file(cls, native: _native.Pruned, gives_images: bool = False) -> "Pruned":
         pruned = cls(None, json.loads(native.ends()))
+        pruned._takes_images = pruned._gives_images = gives_images
+        pruned._flattens = not gives_images
         pruned._adopt(native)
         return pruned
 
     def native(self, input_shape: Sequence[int] | None = None) -> Any:
         if self._chain is not None:
-            self.input_shape = tuple(input_shape) if input_shape and self._takes_images else None
             metadata = self._chain.metadata(input_shape, self._ends)
             self._adopt(_native.Pruned.of(metadata, self._chain.tensors()))
         return self._native
@@ -79,7 +87,11 @@ class Pruned(Ends):
     def _adopt(self, native: _native.Pruned) -> None:
         self._chain = None
         self._native = native
+        self._on_other_images = {}
         self._features = native.inputs
+        if self._takes_images:
+            height, width = native.input_sides
+            self.input_shape = (native.inputs // (height * width), height, width)
         self._output = native.output_image if self._gives_images else [native.outputs]
         packed = torch.frombuffer(native.packed(), dtype=torch.uint8).clone()
         self._packed = {packed.device: packed}
@@ -129,6 +141,10 @@ class Pruned(Ends):
         if input.dtype == torch.float64 and not self._needs_float64():
             raise TypeError("sparse_vd has no float64 kernels; use float32")
         native = self.native(input.shape[-3:])
+        image = tuple(input.shape[-3:])
+        takes_any_size = self._gives_images and not self._flattens
+        if takes_any_size and len(image) == 3 and image[1:] != tuple(native.input_sides):
+            return self._on_image(image[1:])._run(input)
         x, leading = self._examples(input)
         x = as_rows(self._before(x if x.dtype == torch.float64 else x.float()))
         y = x.new_empty((len(x), *self._output))
@@ -139,7 +155,17 @@ class Pruned(Ends):
             packed = self._packed[x.device]
             native.run(place, flat(packed), flat(scratch), matrix(x), address(y))
         y = self._after(y).view(*leading, *self._output)
+        if self._gives_images and has_channels_last(input):
+            y = y.contiguous(memory_format=torch.channels_last)
         return y.to(input.dtype) if input.is_floating_point() and y.dtype != torch.float64 else y
+
+    def _on_image(self, sides: tuple[int, ...]) -> "Pruned":
+        other = self._on_other_images.get(sides)
+        if other is None:
+            other = Pruned.of_file(self._native.on_image(sides), gives_images=True)
+            newest = list(self._on_other_images.items())[1 - KEPT_SIZES :]
+            self._on_other_images = dict([*newest, (sides, other)])
+        return other
 
     def _examples(self, input: Tensor) -> tuple[Tensor, Sequence[int]]:
         """One example a row, and the dimensions that count examples."""
@@ -165,7 +191,8 @@ class Pruned(Ends):
 
     def __getstate__(self) -> dict[str, Any]:
         native = self._native and self._native.to_bytes()
-        return {**self.__dict__, "_native": native, "_packed": {}, "_shortcut": None}
+        derived: dict[str, Any] = {"_packed": {}, "_shortcut": None, "_on_other_images": {}}
+        return self.__dict__ | derived | {"_native": native}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -173,30 +200,54 @@ class Pruned(Ends):
             self._adopt(_native.Pruned(self._native, "the state"))
 
 
-def _fused(module: nn.Module, input_shape: Sequence[int] | None) -> Pruned | None:
-    """The module as one pruned chain, if it is one."""
-    if not layers_of(module):
-        return None
-    ends = module if isinstance(module, Network) else Ends()
+def _as_one_chain(model: nn.Module, input_shape: Sequence[int] | None) -> Pruned | None:
+    ends = model if isinstance(model, Network) else Ends()
     try:
-        chain = Chain(module, for_inference=True)
+        chain = Chain(model, for_inference=True)
     except Unsupported:
         return None
     pruned = Pruned(chain, ends.ends())
-    hand_over_hooks(module, pruned)
-    pruned._flattens |= isinstance(module, Network)
+    hand_over_hooks(model, pruned)
+    pruned._flattens |= isinstance(model, Network)
     if input_shape or ends.input_shape:
         pruned.native(input_shape or ends.input_shape)
     return pruned
 
 
+def _layer_by_layer(model: nn.Module, fold_batch_norms: bool) -> Any:
+    norm_after = foldable_norms(model) if fold_batch_norms else {}
+    folded = set(norm_after.values())
+
+    def replacement(module: nn.Module) -> nn.Module | None:
+        if module in folded:
+            return FoldedBatchNorm(module).eval()
+        if not isinstance(module, Layer) or "forward" in vars(module):
+            return None
+        if type(module).forward not in (Linear.forward, Conv2d.forward):
+            return None
+        weight = module.masked_weight()
+        bias: Tensor | None = module.bias
+        if module in norm_after:
+            weight, bias = fold(weight, bias, norm_after[module])
+        if isinstance(module, Conv2d):
+            return PrunedConv2d(module, weight, bias)
+        return PrunedLinear(module, weight, bias)
+
+    return replace_modules(model, replacement)
+
+
 def prune(
-    model: nn.Module, *, threshold: float | None = None, input_shape: Sequence[int] | None = None
+    model: nn.Module,
+    *,
+    threshold: float | None = None,
+    input_shape: Sequence[int] | None = None,
+    fold_batch_norms: bool = True,
 ) -> Any:
     """A copy of the model for inference, whose sparse_vd layers run on the sparse kernels.
 
-    A `torch.nn.Sequential` that `save` could write becomes one `Pruned`, without its dead units. In
-    any other model, each such chain or lone layer does. `threshold` replaces the layers' own.
+    A `torch.nn.Sequential` that `save` could write becomes one `Pruned`, without its dead units.
+    Any other model keeps its classes, and each layer becomes a `PrunedLinear` or a `PrunedConv2d`,
+    which takes over a batch norm that alone receives its output. `threshold` replaces the layers'.
     """
     if not layers_of(model):
         raise ValueError("the model has no sparse_vd layer to prune")
@@ -204,6 +255,5 @@ def prune(
     if threshold is not None:
         for layer in layers_of(copied):
             layer.threshold = threshold
-    return replace_modules(
-        copied, lambda module: _fused(module, input_shape if module is copied else None)
-    )
+    whole = _as_one_chain(copied, input_shape)
+    return _layer_by_layer(copied, fold_batch_norms) if whole is None else whole

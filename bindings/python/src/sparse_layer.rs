@@ -1,0 +1,72 @@
+//! One pruned layer, whose weights lie in the caller's tensors.
+
+use pyo3::prelude::*;
+use sparse_vd::DType;
+use sparse_vd::ops::{Convolution, SparseForward, SparseLayer};
+use sparse_vd::sparse::is_best_sparse_on_a_cpu;
+
+use crate::Result;
+use crate::layer::Layer;
+use crate::memory::{Flat, Matrix};
+use crate::place::{Place, Precision};
+
+/// Whether the sparse kernels should beat the dense ones: on a CPU, or on a GPU at this precision.
+#[pyfunction]
+pub fn is_best_sparse(layer: &Layer, kept: usize, gpu_precision: Option<Precision>) -> bool {
+    match gpu_precision {
+        None => is_best_sparse_on_a_cpu(&layer.spec, kept),
+        Some(_) => false,
+    }
+}
+
+/// The memory of a [`SparseLayer`].
+#[pyclass(frozen)]
+pub struct SparseWeights {
+    offsets: Flat,
+    columns: Flat,
+    values: Flat,
+    bias: Flat,
+}
+
+#[pymethods]
+impl SparseWeights {
+    #[new]
+    fn new(offsets: Flat, columns: Flat, values: Flat, bias: Flat) -> Self {
+        Self { offsets, columns, values, bias }
+    }
+
+    /// # Safety
+    /// The [package's promise](crate).
+    unsafe fn run(
+        &self,
+        py: Python<'_>,
+        layer: &Layer,
+        place: Place,
+        x: Matrix,
+        y: Matrix,
+    ) -> Result<()> {
+        let spec = &layer.spec;
+        let as_convolution = Convolution::linear(spec.depth(), spec.out_channels());
+        // SAFETY: the caller's promise.
+        py.detach(|| unsafe {
+            let device = place.device(None)?.with_layout(layer.layout());
+            let row = |flat: Flat, dtype| flat.shaped([1, flat.len])?.view(&device, dtype);
+            let layer = SparseLayer {
+                convolution: spec.convolution().unwrap_or(as_convolution),
+                offsets: row(self.offsets, DType::U32)?,
+                columns: row(self.columns, DType::U32)?,
+                values: row(self.values, DType::F32)?,
+                bias: row(self.bias, DType::F32)?,
+                activation: spec.activation,
+                pool: None,
+            };
+            Ok(device.sparse_forward(SparseForward {
+                x: x.view(&device, DType::F32)?,
+                inputs: None,
+                layers: &[layer],
+                scratch: None,
+                y: y.view_mut(&device, DType::F32)?,
+            })?)
+        })
+    }
+}
