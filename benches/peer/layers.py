@@ -1,9 +1,11 @@
 """Times single layers through the PyTorch adapter against the same layers in PyTorch's own ops.
 
 The shapes come from common networks, and from the edges: tiny, ragged and very large.
+Each line has the best peer's time, and its ratio to ours: with the channels first, and then last.
 """
 
 import argparse
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -79,19 +81,24 @@ def job(layer: Any, forward: Callable[[Tensor], Tensor], x: Tensor) -> Callable[
 
 
 def race(layer: Any, x: Tensor, options: argparse.Namespace) -> str:
-    forms: dict[str, Callable[[Tensor], Tensor]] = {"eager": partial(plain, layer)}
+    forms: dict[str, Callable[[Any, Tensor], Tensor]] = {"eager": plain}
     if options.compile:
         torch.compiler.reset()
         forms["compiled"] = torch.compile(forms["eager"])
-    jobs = {"ours": job(layer, layer, x)}
-    for name, form in forms.items():
-        jobs[name] = job(layer, form, x)
-        if x.dim() == 4:
-            last = x.contiguous(memory_format=torch.channels_last)
-            jobs[name + ", channels last"] = job(layer, form, last)
+    formats = {"": (layer, x)}
+    if x.dim() == 4:
+        last = copy.deepcopy(layer).to(memory_format=torch.channels_last)
+        formats[", channels last"] = (last, x.contiguous(memory_format=torch.channels_last))
+    jobs = {}
+    for suffix, (own, own_x) in formats.items():
+        jobs["ours" + suffix] = job(own, own, own_x)
+        for name, form in forms.items():
+            jobs[name + suffix] = job(own, partial(form, own), own_x)
     result = interleave({name: timer(run, x.is_cuda) for name, run in jobs.items()}, options.rounds)
-    ratio, name = min((ratio, name) for name, ratio in result["ratio"].items() if name != "ours")
-    return f"{result['step_ms']['ours']:9.3f} ms{ratio:6.2f}x {name:<24}"
+    ratios = result["ratio"]
+    best, peer = min((ratio, name) for name, ratio in ratios.items() if not name.startswith("ours"))
+    ours = "".join(f"{best / ratios['ours' + suffix]:6.2f}x" for suffix in formats)
+    return f"{result['step_ms'][peer]:9.3f} ms {peer:<24}{ours:<14}"
 
 
 def main() -> None:
@@ -104,7 +111,7 @@ def main() -> None:
     options = parser.parse_args()
     set_up(options.device)
     for method in options.method or ["sparse-vd"]:
-        print(f"{method:<30}{'forward and backward, against the best peer':<44}the mean")
+        print(f"{method:<30}{'forward and backward':<51}the mean")
         for name, (make, shape) in CASES.items():
             if options.only not in name:
                 continue
