@@ -1,6 +1,6 @@
 //! Whether a pruned layer runs faster on the sparse kernels or on the dense ones.
 
-use crate::Spec;
+use crate::{Precision, Spec};
 
 /// What a sparse weight costs against a dense one in a chain of small layers: it needs an index, and
 /// a load of its own for each multiplication, and the CPU's dense kernels skip zeros too.
@@ -15,6 +15,9 @@ const COST_ALONE: f64 = 3.2;
 
 /// What it costs to copy one of its inputs or outputs between an image and a plane, likewise.
 const COPY_COST: f64 = 10.0;
+
+/// How many times faster a GPU reads its L2 cache than its main memory.
+const L2_OVER_MEMORY: f64 = 3.7;
 
 /// The multiplications for one example from which a dense layer counts as large.
 const LARGE_CONVOLUTION: usize = 1 << 21;
@@ -55,4 +58,46 @@ pub fn is_best_sparse_on_a_cpu(spec: &Spec, kept: usize) -> bool {
     let copied = inputs_copied + spec.out_channels();
     let weights = spec.out_channels() * spec.depth();
     cost * kept as f64 + COPY_COST * copied as f64 <= weights as f64
+}
+
+/// The most positions, over a whole batch, on which a lone layer with this many weights left should
+/// beat a GPU's dense product at this precision. It is an estimate from the rates of memory and of the
+/// tensor cores; `docs/kernels.md` has the reasoning.
+pub fn most_sparse_sites_on_a_gpu(spec: &Spec, kept: usize, precision: Precision) -> usize {
+    // On a few sites both are bound by reading their weights, and a kept one takes 8 bytes.
+    let dense_bytes = precision.dtype().size() as f64;
+    let wins_on_few_below = dense_bytes / 8.0;
+    // On many, the dense product is bound by its multipliers.
+    let wins_on_many_below = match precision {
+        Precision::F32 => 0.055,
+        Precision::Tf32 => 0.018,
+        Precision::Bf16 | Precision::F16 => 0.009,
+    };
+    let density = kept as f64 / (spec.out_channels() * spec.depth()) as f64;
+    if density < wins_on_many_below {
+        usize::MAX
+    } else if density < wins_on_few_below {
+        // In between, the sparse layer reads 4 bytes from the L2 cache for each weight and site.
+        (L2_OVER_MEMORY * dense_bytes / 4.0 / density) as usize
+    } else {
+        0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gpu_goes_sparse_later_the_faster_its_tensor_cores_are() {
+        let spec = Spec::linear(1000, 1000);
+        let sites = |kept| {
+            [Precision::Bf16, Precision::Tf32, Precision::F32]
+                .map(|precision| most_sparse_sites_on_a_gpu(&spec, kept, precision))
+        };
+        assert_eq!(sites(600_000), [0, 0, 0]);
+        assert_eq!(sites(300_000), [0, 12, 12]);
+        assert_eq!(sites(30_000), [61, 123, usize::MAX]);
+        assert_eq!(sites(5_000), [usize::MAX; 3]);
+    }
 }

@@ -22,7 +22,7 @@ mod prune;
 mod threshold;
 
 pub use compact::Compact;
-pub use cost::is_best_sparse_on_a_cpu;
+pub use cost::{is_best_sparse_on_a_cpu, most_sparse_sites_on_a_gpu};
 pub use program::Program;
 pub use threshold::{LogAlphas, SweepPoint, sweep};
 

@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use serde::Deserialize;
-use sparse_vd::nn::{Backward, NoiseSource, Parameters, Pass, Sharing};
+use sparse_vd::nn::{Backward, NoiseSource, Parameters, Pass, Sharing, Target};
 use sparse_vd::ops::{Convert, ImageLayout, Kl, Operands, Posterior, Prepare};
 use sparse_vd::tensor::{ALIGNMENT, WorkspaceSize};
 use sparse_vd::{Activation, DType, Device, Estimator, Spec, View, ViewMut};
@@ -200,9 +200,10 @@ impl Layer {
         has_own_spreads && (noise_follows_outputs || !is_sampled)
     }
 
-    fn workspaces(&self, precision: Precision, is_sampled: bool) -> Workspaces {
+    fn workspaces(&self, precision: Precision, on_gpu: bool, is_sampled: bool) -> Workspaces {
         let estimator = is_sampled.then_some(self.estimator);
-        let [saved, scratch] = self.spec.workspace_sizes(precision.into(), estimator);
+        let target = Target { on_gpu, layout: self.layout(), precision: precision.into() };
+        let [saved, scratch] = self.spec.workspace_sizes_at(target, estimator);
         Workspaces { saved: saved.into(), scratch: scratch.into() }
     }
 

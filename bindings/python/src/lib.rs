@@ -88,6 +88,6 @@ mod _native {
         outline::{Architecture, Outline},
         place::{Place, Precision, workspace_bytes},
         pruned::Pruned,
-        sparse_layer::{SparseWeights, is_best_sparse},
+        sparse_layer::{SparseWeights, is_best_sparse_on_a_cpu, most_sparse_sites_on_a_gpu},
     };
 }

@@ -1,22 +1,24 @@
 //! One pruned layer, whose weights lie in the caller's tensors.
 
 use pyo3::prelude::*;
-use sparse_vd::DType;
 use sparse_vd::ops::{Convolution, SparseForward, SparseLayer};
-use sparse_vd::sparse::is_best_sparse_on_a_cpu;
+use sparse_vd::{DType, MAX_DIMENSION, sparse};
 
 use crate::Result;
 use crate::layer::Layer;
 use crate::memory::{Flat, Matrix};
 use crate::place::{Place, Precision};
 
-/// Whether the sparse kernels should beat the dense ones: on a CPU, or on a GPU at this precision.
+/// As [`sparse::is_best_sparse_on_a_cpu`].
 #[pyfunction]
-pub fn is_best_sparse(layer: &Layer, kept: usize, gpu_precision: Option<Precision>) -> bool {
-    match gpu_precision {
-        None => is_best_sparse_on_a_cpu(&layer.spec, kept),
-        Some(_) => false,
-    }
+pub fn is_best_sparse_on_a_cpu(layer: &Layer, kept: usize) -> bool {
+    sparse::is_best_sparse_on_a_cpu(&layer.spec, kept)
+}
+
+/// As [`sparse::most_sparse_sites_on_a_gpu`], up to the most that its kernels take.
+#[pyfunction]
+pub fn most_sparse_sites_on_a_gpu(layer: &Layer, kept: usize, precision: Precision) -> usize {
+    sparse::most_sparse_sites_on_a_gpu(&layer.spec, kept, precision.into()).min(MAX_DIMENSION)
 }
 
 /// The memory of a [`SparseLayer`].
@@ -44,6 +46,7 @@ impl SparseWeights {
         place: Place,
         x: Matrix,
         y: Matrix,
+        scratch: Option<Matrix>,
     ) -> Result<()> {
         let spec = &layer.spec;
         let as_convolution = Convolution::linear(spec.depth(), spec.out_channels());
@@ -64,7 +67,7 @@ impl SparseWeights {
                 x: x.view(&device, DType::F32)?,
                 inputs: None,
                 layers: &[layer],
-                scratch: None,
+                scratch: scratch.map(|room| room.view_mut(&device, DType::F32)).transpose()?,
                 y: y.view_mut(&device, DType::F32)?,
             })?)
         })

@@ -38,14 +38,14 @@ class Compiled:
         self.channels_last = self.native.channels_last
         self.workspaces = functools.cache(self._workspaces)
 
-    def _workspaces(self, dtype: torch.dtype, is_sampled: bool) -> _native.Workspaces:
+    def _workspaces(self, dtype: torch.dtype, on_gpu: bool, is_sampled: bool) -> _native.Workspaces:
         if dtype not in _PRECISIONS:
             raise TypeError(f"sparse_vd computes in float32, bfloat16 and float16, not {dtype}")
-        return self.native.workspaces(_PRECISIONS[dtype], is_sampled)
+        return self.native.workspaces(_PRECISIONS[dtype], on_gpu, is_sampled)
 
     def empty_outputs(self, x: Tensor, is_sampled: bool) -> tuple[Tensor, Tensor]:
         """Room for the output, and for what the backward pass needs."""
-        saved = _workspace(self.workspaces(x.dtype, is_sampled).saved, x)
+        saved = _workspace(self.workspaces(x.dtype, x.is_cuda, is_sampled).saved, x)
         return self.empty_output(x), saved
 
     def empty_output(self, x: Tensor) -> Tensor:
@@ -171,7 +171,7 @@ def _layer_backward(
     g = as_rows(g, sized.channels_last)
     rows = as_rows(x, sized.channels_last)
     saved = saved.contiguous()
-    scratch = _workspace(sized.workspaces(x.dtype, key is not None).scratch, x)
+    scratch = _workspace(sized.workspaces(x.dtype, x.is_cuda, key is not None).scratch, x)
     dx = matrix(results[0]) if wants_dx else None
     gradients = list(map(flat, results[wants_dx:])) if wants_parameters else None
     memory = _native.BackwardMemory(flat(saved), flat(scratch), matrix(g), dx, gradients)

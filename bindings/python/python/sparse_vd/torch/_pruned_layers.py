@@ -50,9 +50,11 @@ def _sparse_layer(
     y = sized.empty_output(x)
     rows = as_rows(x, sized.channels_last)
     operands = [operand.contiguous() for operand in (offsets, columns, values, bias)]
+    scratch = x.new_empty(len(x), 2 * x.shape[1:].numel()) if x.is_cuda else None
     with place_of(x, operands) as place:
         weights = _native.SparseWeights(*map(flat, operands))
-        weights.run(sized.native, place, matrix(rows), matrix(y))
+        room = None if scratch is None else matrix(scratch)
+        weights.run(sized.native, place, matrix(rows), matrix(y), room)
     return y
 
 
@@ -93,9 +95,9 @@ class PrunedLayer(nn.Module):
         """Keeps only the form that should be faster on a CPU."""
         self._kept = int(weight.count_nonzero())
         native = _ops.compiled(self._config).native
-        self._is_best_sparse = _native.is_best_sparse(native, self._kept, None)
-        self._is_best_sparse_on_a_gpu = {
-            (dtype, allows_tf32): _native.is_best_sparse(
+        is_best_sparse = _native.is_best_sparse_on_a_cpu(native, self._kept)
+        self._most_sites_on_a_gpu = {
+            (dtype, allows_tf32): _native.most_sparse_sites_on_a_gpu(
                 native, self._kept, _ops.precision_of(dtype, allows_tf32)
             )
             for dtype in _FLOAT_TYPES
@@ -103,8 +105,8 @@ class PrunedLayer(nn.Module):
         }
         self._has_bias = bias is not None
         self._float_bias = torch.zeros(len(weight)) if bias is None else bias.float().clone()
-        self._rows = SparseRows.of(weight) if self._is_best_sparse else None
-        self._dense = None if self._is_best_sparse else weight.clone()
+        self._rows = SparseRows.of(weight) if is_best_sparse else None
+        self._dense = None if is_best_sparse else weight.clone()
         self._follow_the_sample()
 
     def _follow_the_sample(self) -> None:
@@ -150,6 +152,12 @@ class PrunedLayer(nn.Module):
     def _dense_forward(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def _is_best_sparse_on_its_device(self, x: Tensor, dtype: torch.dtype) -> bool:
+        # cuDNN takes TF32 unless it is told not to.
+        allows_tf32 = x.dim() == 4 or _ops.allows_tf32()
+        sites = x.numel() // x.shape[1]
+        return x.is_cuda and sites <= self._most_sites_on_a_gpu[dtype, allows_tf32]
+
     def _run(self, x: Tensor, config: str) -> Tensor:
         """`x` is a batch of vectors or of images."""
         if x.requires_grad and torch.is_grad_enabled():
@@ -158,7 +166,7 @@ class PrunedLayer(nn.Module):
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
         if self._rows is None or dtype not in _FLOAT_TYPES:
             return self._dense_forward(x)
-        if kind != "cpu" and not self._is_best_sparse_on_a_gpu[dtype, _ops.allows_tf32()]:
+        if kind != "cpu" and not self._is_best_sparse_on_its_device(x, dtype):
             return self._dense_forward(x)
         y: Tensor = sparse_layer(x.float(), *self._rows, self._float_bias, config)
         return y if dtype is torch.float32 else y.to(dtype)
