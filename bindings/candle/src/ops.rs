@@ -1,7 +1,7 @@
 //! The layer and its KL divergence, as functions of any tensors.
 
 use candle_core::{DType, Error, Result, Tensor, bail};
-use sparse_vd::nn::{Backward, Parameters, Pass, Sampling};
+use sparse_vd::nn::{self, Backward, Parameters, Pass, Sampling};
 use sparse_vd::ops::Kl;
 use sparse_vd::{Activation, Spec, View, ViewMut};
 
@@ -86,8 +86,9 @@ pub fn forward(
     }
     let batch = leading.iter().product();
     let [inputs, outputs] = [spec.inputs(), spec.outputs()].map(|cols| Some([batch, cols]));
+    let estimator = sampling.map(|sampling| sampling.estimator);
     let sizes = spec
-        .workspace_sizes(target.device.precision(), sampling.map(|sampling| sampling.estimator))
+        .workspace_sizes_at(nn::Target::of(&target.device), estimator)
         .map(|size| size.shape(batch));
     let with_pass = {
         let layer = layer.clone();
