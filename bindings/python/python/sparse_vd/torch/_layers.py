@@ -116,10 +116,6 @@ class Layer(nn.Module):
             for is_sampled in (False, True)
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._configure()
-
     def __setattr__(self, name: str, value: Any) -> None:
         watched = name in ("estimator", "threshold", "mask_in_training", "bias")
         if "_config" not in self.__dict__ or not (watched or name == "method"):

@@ -64,11 +64,9 @@ def adjacent(tensor: Tensor, channels_last: bool = False) -> Tensor:
         raise TypeError(f"sparse_vd needs float32 here, not {tensor.dtype}")
     if channels_last and tensor.dim() == 4:
         return tensor.resolve_neg().contiguous(memory_format=torch.channels_last)
-    return (
-        tensor
-        if tensor.is_contiguous() and not tensor.is_neg()
-        else tensor.resolve_neg().contiguous()
-    )
+    if tensor.is_contiguous() and not tensor.is_neg():
+        return tensor
+    return tensor.resolve_neg().contiguous()
 
 
 def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
