@@ -22,6 +22,11 @@ use crate::{Activation, Noise, Result, View, ViewMut};
 const PRUNED_AT_ONCE: usize = 256;
 /// Up to this many examples meet each row of the weights one by one.
 const FEW_ROWS: usize = 4;
+/// Stored weights do so only if their rows are this long.
+const LONG_ROW: usize = 256;
+/// A mean of fewer examples than this does not repay looking for zeros, unless nearly all are.
+const ROWS_TO_SKIP_ZEROS: usize = 32;
+const NEARLY_EMPTY: f32 = 0.05;
 
 /// The inputs of the noise.
 #[derive(Clone, Copy)]
@@ -65,10 +70,15 @@ impl Cpu {
         };
         let (threads, [height, width]) =
             self.product_tiling([outputs, batch], work, [[STRIP, LANES], TILE]);
+        let is_small_mean = term.is_none() && batch < ROWS_TO_SKIP_ZEROS;
+        let is_sparse = sparse::pays_at(op.x.width(), || match weights.density() {
+            density if is_small_mean && density > NEARLY_EMPTY => 1.0,
+            density => density,
+        });
         let layer = Layer {
             x: op.x,
             w: weights,
-            is_sparse: sparse::pays_at(op.x.width(), || weights.density()),
+            is_sparse,
             bias: op.bias,
             term,
             activation: op.activation,
@@ -130,9 +140,13 @@ impl Layer<'_> {
             let x = Right { matrix: x.rows(y.rows.clone()), transposed: true, squared };
             multiply(simd, weights.rows(y.cols.clone()), x, out)
         };
+        let goes_row_by_row =
+            self.term.is_none() && self.x.height() <= FEW_ROWS && self.x.width() >= LONG_ROW;
         match self.w {
-            MeanWeights::Prepared(w) => product(self.left(w), self.x, false, means.reborrow())?,
-            MeanWeights::Unpruned { .. } => self.prune_and_multiply(simd, &y, means.reborrow())?,
+            MeanWeights::Prepared(w) if !goes_row_by_row => {
+                product(self.left(w), self.x, false, means.reborrow())?
+            }
+            _ => self.prune_and_multiply(simd, &y, means.reborrow())?,
         }
         let second = match self.term {
             None => Second::Unused,
