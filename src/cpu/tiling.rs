@@ -1,5 +1,7 @@
 //! How ops are cut into tiles and shared between threads. No cut changes a result.
 
+use std::ops::Range;
+
 use fearless_simd::dispatch;
 
 use super::lanes::{LANES, times};
@@ -93,4 +95,12 @@ impl Cpu {
             tile.rows.enumerate().try_for_each(|(i, row)| visit(row, tile.out.row(i)))
         })
     }
+}
+
+/// Cuts a range into pieces of `size`.
+pub(super) fn pieces(
+    range: Range<usize>,
+    size: usize,
+) -> impl Iterator<Item = Range<usize>> + Clone {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }

@@ -15,6 +15,7 @@ use crate::cpu::Cpu;
 use crate::cpu::lanes::{LANES, for_lanes, load, store};
 use crate::cpu::math::activate;
 use crate::cpu::scratch::{IMAGES, PATCHES, SHARED, SUMS, Scratch};
+use crate::cpu::tiling::pieces;
 use crate::error::require;
 use crate::ops::{ImageLayout, SparseLayer};
 use crate::{Activation, Result, View, ViewMut};
@@ -113,10 +114,10 @@ impl Cpu {
         let stretches = grid.cells().div_ceil(stretch);
         let shares = if stretches < 2 * threads { threads } else { 1 };
         let share = channels.div_ceil(shares).next_multiple_of(CHANNELS_AT_ONCE);
-        let pieces = chunks(0..grid.cells(), stretch)
-            .flat_map(|cells| chunks(0..channels, share).map(move |own| (cells.clone(), own)));
-        self.pool.run(threads, pieces, |(cells, channels)| {
-            // SAFETY: no two pieces have both a cell and a channel in common.
+        let jobs = pieces(0..grid.cells(), stretch)
+            .flat_map(|cells| pieces(0..channels, share).map(move |own| (cells.clone(), own)));
+        self.pool.run(threads, jobs, |(cells, channels)| {
+            // SAFETY: no two jobs have both a cell and a channel in common.
             dispatch!(self.level, simd => unsafe { wide.run(simd, cells, channels) })
         })
     }
@@ -124,10 +125,6 @@ impl Cpu {
 
 fn register_lanes<S: Simd>(_: S) -> usize {
     S::f32s::LEN
-}
-
-fn chunks(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Send {
-    whole.clone().step_by(size).map(move |start| start..whole.end.min(start + size))
 }
 
 impl WideLayer<'_> {
@@ -153,12 +150,12 @@ impl WideLayer<'_> {
 
         let mut sums = Scratch::take(&SUMS);
         let sums = sums.values(CHANNELS_AT_ONCE * tile)?;
-        for tile_cells in chunks(cells.clone(), tile) {
+        for tile_cells in pieces(cells.clone(), tile) {
             if self.grid.outputs(tile_cells.clone()).next().is_none() {
                 continue;
             }
             let planes = &planes[tile_cells.start - cells.start..];
-            for channels in chunks(channels.clone(), CHANNELS_AT_ONCE) {
+            for channels in pieces(channels.clone(), CHANNELS_AT_ONCE) {
                 let sums = &mut sums[..channels.len() * tile];
                 let registers = tile_cells.len().div_ceil(S::f32s::LEN);
                 let rows = channels.clone();

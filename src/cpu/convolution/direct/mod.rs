@@ -22,6 +22,7 @@ use std::ops::Range;
 
 use crate::ViewMut;
 use crate::cpu::lanes::LANES;
+use crate::cpu::tiling::pieces;
 use crate::ops::{Convolution, ImageLayout, Window};
 use crate::tensor::Tile;
 
@@ -238,9 +239,4 @@ struct OutputWindow {
     start: usize,
     shape: [usize; 2],
     pitch: usize,
-}
-
-/// Cuts a range into pieces of `size`.
-fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
