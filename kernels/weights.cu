@@ -1,8 +1,8 @@
-// The passes that visit each weight once: operands, KL and optimiser.
+// The passes that visit each weight once: operands, KL, sparsity and optimiser.
 //
 // Blocks have 256 threads, and a thread takes every octet or quad a whole grid apart. It starts all
-// of its loads before it uses any. Sums run in an order that the shape alone decides, with no
-// atomics. Each form of variance, and each prior with it, has kernels of its own.
+// of its loads before it uses any. Sums of floats run in an order that the shape alone decides,
+// with no atomics. Each form of variance, and each prior with it, has kernels of its own.
 
 #include "families.cuh"
 #include "optimiser.cuh"
@@ -27,6 +27,15 @@ struct Weights {
 
   static DEVICE bool is_aligned(const PosteriorParams& p) {
     return all_aligned(p.theta, p.first, p.second) && (p.spread.aligned || p.spread.cols == 1);
+  }
+
+  // A Gaussian prior's KL depends on each mean's distance from the prior's own.
+  template <Prior kPrior>
+  DEVICE void count_from_centre(const PosteriorParams& p, const Ragged<8>& octet) {
+    if (kPrior != kGaussian || !present(p.centre)) return;
+    at_place(p.centre.aligned, octet, [&](auto place) {
+      theta = theta.zip(place.read(p.centre), [](float mean, float centre) { return mean - centre; });
+    });
   }
 
   DEVICE AnyWeight<kVariance> operator[](int i) const {
@@ -77,6 +86,7 @@ template <Variance kVariance, Prior kPrior>
 DEVICE void kl_backward(const PosteriorParams& p) {
   for_each_run<8>(p.theta, [&](const Ragged<8>& octet) {
     Weights<kVariance> weights(p, octet, p.accumulate);
+    weights.template count_from_centre<kPrior>(p, octet);
     const float factor = times_live(p.factor, p.live_factor);
     weights.change_outputs([&](auto weight, float d_theta, float d_spread) {
       const float2 own = weight.template kl_gradients<kPrior>(p.prior_precision, factor);
@@ -99,7 +109,8 @@ DEVICE void kl_parts(const KlParams& params) {
   double kl = 0.0;
   uint64_t kept = 0;
   for_each_run<8>(p.theta, [&](const Ragged<8>& octet) {
-    const Weights<kVariance> weights(p, octet, false);
+    Weights<kVariance> weights(p, octet, false);
+    weights.template count_from_centre<kPrior>(p, octet);
     float octet_kl = 0.0f;
     uint32_t octet_kept = 0;
 #pragma unroll
@@ -140,6 +151,58 @@ KERNEL kl_totals(const KlParams p) {
     kl += at<double>(p.parts, row, 0), kept += at<double>(p.parts, row, 1);
   }
   write_block_sums(kl, kept, p.totals, 0);
+}
+
+KERNEL count_kept(const CountKeptParams p) {
+  constexpr int kThresholds = sizeof(p.cutoffs) / sizeof(float);
+  const bool aligned = all_aligned(p.theta, p.log_sigma2);
+  uint32_t kept[kThresholds] = {};
+  for_each_run<8>(p.theta, [&](const Ragged<8>& octet) {
+    // Columns past the edge read as zeros, which every threshold prunes.
+    Octet theta, log_sigma2;
+    at_place(aligned, octet, [&](auto place) {
+      theta = place.read(p.theta);
+      log_sigma2 = place.read(p.log_sigma2);
+    });
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const Weight weight(theta.values[i], log_sigma2.values[i]);
+#pragma unroll
+      for (int k = 0; k < kThresholds; ++k) kept[k] += !weight.pruned(p.cutoffs[k]);
+    }
+  });
+#pragma unroll
+  for (int k = 0; k < kThresholds; k += 2) {
+    const uint32_t total = sum_both_over_block(kept[k], kept[k + 1]);
+    if (threadIdx.x < 2) atomicAdd(&at<uint32_t>(p.counts, 0, k + threadIdx.x), total);
+  }
+}
+
+// A thread takes a group. A row has as many groups as quads.
+KERNEL prune_groups(const PruneGroupsParams p) {
+  for_each_run<4>(p.theta, [&](const Ragged<4>& quad) {
+    const uint32_t group = quad.col / 4;
+    const uint32_t first = group / p.stride * 4 * p.stride + group % p.stride;
+    float certainty[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t col = first + i * p.stride;
+      const Weight weight(at(p.theta, quad.row, col), at(p.log_sigma2, quad.row, col));
+      certainty[i] = fabsf(weight.theta) * ptx::reciprocal(weight.sigma);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t weaker = 0;
+#pragma unroll
+      for (int other = 0; other < 4; ++other) {
+        if (other < i) weaker += certainty[other] < certainty[i];
+        if (other > i) weaker += certainty[other] <= certainty[i];
+      }
+      // A NaN stays, so that it reaches the loss.
+      const bool goes = weaker < p.pruned && certainty[i] >= 0.0f;
+      if (goes) at(p.theta, quad.row, first + i * p.stride) = 0.0f;
+    }
+  });
 }
 
 KERNEL update(const UpdateParams p) {

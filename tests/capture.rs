@@ -107,7 +107,12 @@ impl Memory {
         })?;
         let posterior = Posterior::free(weights.theta.0[0].view(), weights.log_sigma2.0[0].view());
         device.kl_backward(KlBackward {
-            divergence: Divergence { posterior, prior: Prior::LogUniform, factor: kl_weight },
+            divergence: Divergence {
+                posterior,
+                prior: Prior::LogUniform,
+                centre: None,
+                factor: kl_weight,
+            },
             d_theta: Some(d_theta.view_mut()),
             d_spread: d_spread.view_mut(),
             accumulate: false,

@@ -41,6 +41,7 @@ fn divergence<'a>(theta: &'a Tensor, log_sigma2: &'a Tensor) -> Divergence<'a> {
     Divergence {
         posterior: Posterior::free(theta.view(), log_sigma2.view()),
         prior: Prior::LogUniform,
+        centre: None,
         factor: 1.0,
     }
 }

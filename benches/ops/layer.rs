@@ -58,7 +58,7 @@ fn posterior(
 }
 
 fn divergence(posterior: Posterior<'_>) -> Divergence<'_> {
-    Divergence { posterior, prior: Prior::LogUniform, factor: 1e-5 }
+    Divergence { posterior, prior: Prior::LogUniform, centre: None, factor: 1e-5 }
 }
 
 fn chain(device: &Device, state: &mut [State; 2]) -> Result<()> {

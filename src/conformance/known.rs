@@ -136,6 +136,7 @@ fn kl(device: &Device, theta: &[f32], log_sigma2: &[f32]) -> Result<[Vec<f64>; 3
     let divergence = Divergence {
         posterior: Posterior::free(theta.view(), log_sigma2.view()),
         prior: Prior::LogUniform,
+        centre: None,
         factor: 1.0,
     };
     let mask = Some(Threshold::default());

@@ -16,6 +16,7 @@ mod known;
 mod known_layers;
 mod passes;
 mod products;
+mod pruning;
 mod rig;
 mod sparse;
 mod state;

@@ -2,7 +2,7 @@
 
 use super::rig::{Rig, Slot, Tolerance};
 use super::state::{LayerState, State};
-use super::{Failure, NOISE};
+use super::{Failure, NOISE, pruning};
 use crate::ops::{
     Convolution, Distribution, Divergence, FillNoise, ForwardMean, Gather, Kl, KlBackward,
     Operands, OutputNoise, Posterior, Prepare, PrepareBackward, Prior, SampleWeights, Score,
@@ -13,10 +13,12 @@ use crate::{Activation, DType, Loss, Result, Rule, Step, Threshold};
 
 pub(super) type Pass = fn(&mut Rig, [usize; 2]) -> Result<(), Failure>;
 
-pub(super) const ALL: [(&str, Pass); 9] = [
+pub(super) const ALL: [(&str, Pass); 11] = [
     ("prepare", prepare),
     ("prepare_backward", prepare_backward),
     ("kl", kl),
+    ("count_kept", pruning::count_kept),
+    ("prune_groups", pruning::prune_groups),
     ("update", update),
     ("update_posterior", update_posterior),
     ("sample_weights", sample_weights),
@@ -149,7 +151,11 @@ fn kl(rig: &mut Rig, shape @ [rows, cols]: [usize; 2]) -> Result<(), Failure> {
             None,
             3.5,
         )?;
-        let divergence = Divergence { posterior: family.posterior(), prior, factor: 0.75 };
+        // The Gaussian prior goes without a centre under the free variance.
+        let centre = normals(rig, shape)?;
+        let is_centred = variance == Variance::Softplus && prior == gaussian;
+        let centre = is_centred.then(|| centre.view());
+        let divergence = Divergence { posterior: family.posterior(), prior, centre, factor: 0.75 };
         let mut workspace = rig.blank(DType::F64, Kl::WORKSPACE)?;
         let mut totals = rig.blank(DType::F64, [1, 2])?;
         rig.device.kl(Kl {

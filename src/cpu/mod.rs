@@ -27,6 +27,7 @@ mod pruned;
 mod pruning;
 mod scratch;
 mod sparse;
+mod steering;
 mod tiling;
 mod transpose;
 mod units;
@@ -137,6 +138,8 @@ impl Backend for Cpu {
         backward_update(BackwardUpdate) by run_backward_update;
         kl(Kl) by run_kl;
         kl_backward(KlBackward) by run_kl_backward;
+        count_kept(CountKept) by run_count_kept;
+        prune_groups(PruneGroups) by run_prune_groups;
         update(Update) by run_update;
         update_posterior(UpdatePosterior) by run_update_posterior;
         sample_weights(SampleWeights) by run_sample_weights;

@@ -13,7 +13,7 @@ use super::tiling::ROW;
 use super::weights::Weights;
 use crate::ops::{Kl, KlBackward, Posterior, Prepare, PrepareBackward, Prior, Variance};
 use crate::tensor::Tile;
-use crate::{Result, Threshold, ViewMut};
+use crate::{Result, Threshold, View, ViewMut};
 
 /// Sparse VD's operands.
 #[inline(always)]
@@ -37,6 +37,8 @@ pub(super) fn prepare_row<S: Simd>(
 struct Row<'a> {
     theta: &'a [f32],
     spread: &'a [f32],
+    /// What `theta` counts from, in a KL divergence.
+    centre: Option<&'a [f32]>,
     variance: Variance,
 }
 
@@ -44,12 +46,14 @@ impl<'a> Row<'a> {
     #[inline(always)]
     fn new(
         Posterior { theta, spread, variance }: Posterior<'a>,
+        centre: Option<View<'a>>,
         row: usize,
         cols: Range<usize>,
     ) -> Self {
         let own = spread.row(row.min(spread.shape()[0] - 1));
         Self {
             theta: &theta.row(row)[cols.clone()],
+            centre: centre.map(|centre| &centre.row(row)[cols.clone()]),
             spread: if own.len() == 1 { own } else { &own[cols] },
             variance,
         }
@@ -62,7 +66,11 @@ impl<'a> Row<'a> {
         } else {
             load(simd, self.spread, at)
         };
-        AnyWeights::new(self.variance, load(simd, self.theta, at), spread)
+        let mut theta = load(simd, self.theta, at);
+        if let Some(centre) = self.centre {
+            theta -= load(simd, centre, at);
+        }
+        AnyWeights::new(self.variance, theta, spread)
     }
 
     /// The KL and the kept count. A row of a tile is short enough to sum in f32 lanes.
@@ -80,13 +88,13 @@ impl<'a> Row<'a> {
 
 /// What a pass does to a pair of outputs.
 #[derive(Clone, Copy)]
-enum Pass {
+enum Pass<'a> {
     Prepare { cutoff: f32 },
     Chain { cutoff: f32 },
-    KlGradients { prior: Prior, factor: f32, accumulate: bool },
+    KlGradients { prior: Prior, centre: Option<View<'a>>, factor: f32, accumulate: bool },
 }
 
-impl Pass {
+impl Pass<'_> {
     #[inline(always)]
     fn run<S: Simd>(
         self,
@@ -96,8 +104,10 @@ impl Pass {
         mut b: Tile<'_>,
     ) {
         let mut unwanted = [0.0; ROW];
+        let centre = if let Self::KlGradients { centre, .. } = self { centre } else { None };
         for (i, row) in b.rows.clone().enumerate() {
-            let (row, b) = (Row::new(posterior, row, b.cols.clone()), b.out.row(i));
+            let row = Row::new(posterior, centre, row, b.cols.clone());
+            let b = b.out.row(i);
             let a = &mut a.as_mut().map_or(&mut unwanted[..], |a| a.out.row(i))[..b.len()];
             if let (Self::Prepare { cutoff }, Variance::Free) = (self, row.variance) {
                 prepare_row(simd, [row.theta, row.spread], cutoff, [a, b]);
@@ -108,7 +118,7 @@ impl Pass {
                 let pair = match self {
                     Self::Prepare { cutoff } => weights.operands(cutoff),
                     Self::Chain { cutoff } => weights.chain(cutoff, load(simd, a, at), load(simd, b, at)),
-                    Self::KlGradients { prior, factor, accumulate } => {
+                    Self::KlGradients { prior, factor, accumulate, .. } => {
                         let own = weights.kl_gradients(prior, factor);
                         if accumulate { [own[0] + load(simd, a, at), own[1] + load(simd, b, at)] } else { own }
                     }
@@ -123,7 +133,7 @@ impl Pass {
 impl Cpu {
     fn run_pass(
         &self,
-        pass: Pass,
+        pass: Pass<'_>,
         posterior: Posterior<'_>,
         a: Option<ViewMut<'_>>,
         b: ViewMut<'_>,
@@ -153,6 +163,7 @@ impl Cpu {
     pub(super) fn run_kl_backward(&self, op: KlBackward<'_>) -> Result<()> {
         let pass = Pass::KlGradients {
             prior: op.divergence.prior,
+            centre: op.divergence.centre,
             factor: op.divergence.factor,
             accumulate: op.accumulate,
         };
@@ -169,7 +180,7 @@ impl Cpu {
             let mut totals = [0.0; 2];
             for i in (part.rows.start * height..rows).take(height) {
                 for start in (0..cols).step_by(ROW) {
-                    let row = Row::new(of.posterior, i, start..cols.min(start + ROW));
+                    let row = Row::new(of.posterior, of.centre, i, start..cols.min(start + ROW));
                     let sums = dispatch!(self.level, simd => row.kl(simd, of.prior, cutoff));
                     totals = [totals[0] + sums[0] * f64::from(of.factor), totals[1] + sums[1]];
                 }

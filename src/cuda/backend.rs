@@ -4,17 +4,18 @@ use super::driver::failed;
 use super::entries::{self, kl_kernels, operand_kernels};
 use super::memory::DeviceBuffer;
 use super::params::{
-    ActivateParams, Axis, BackwardWeightParams, DropoutParams, GatherParams, KlParams, Matrix,
-    NoiseParams, PoolParams, PosteriorParams, SampleOutputsParams, SampleWeightsParams,
-    ScoreParams, SumParams, UpdateParams, UpdatePosteriorParams,
+    ActivateParams, Axis, BackwardWeightParams, CountKeptParams, DropoutParams, GatherParams,
+    KlParams, Matrix, NoiseParams, PoolParams, PosteriorParams, PruneGroupsParams,
+    SampleOutputsParams, SampleWeightsParams, ScoreParams, SumParams, UpdateParams,
+    UpdatePosteriorParams,
 };
 use super::{Cuda, plan};
 use crate::ops::{
     Activate, ActivateBackward, AveragePool, AveragePoolBackward, Backend, BackwardInput,
-    BackwardUpdate, BackwardWeight, Convert, Dropout, DropoutBackward, FillNoise, Forward,
-    ForwardMean, Gather, Kl, KlBackward, Loss, Mask, MaxPool, MaxPoolBackward, Mode, Pooling,
-    Prepare, PrepareBackward, SampleOutputs, SampleWeights, Score, SparseForward, Sum,
-    TransposeRows, Update, UpdatePosterior,
+    BackwardUpdate, BackwardWeight, Convert, CountKept, Dropout, DropoutBackward, FillNoise,
+    Forward, ForwardMean, Gather, Kl, KlBackward, Loss, Mask, MaxPool, MaxPoolBackward, Mode,
+    Pooling, Prepare, PrepareBackward, PruneGroups, SampleOutputs, SampleWeights, Score,
+    SparseForward, Sum, TransposeRows, Update, UpdatePosterior,
 };
 use crate::tensor::{Buffer, Location};
 use crate::{Activation, Precision, Result, View, ViewMut};
@@ -182,6 +183,27 @@ impl Backend for Cuda {
         params.accumulate = op.accumulate.into();
         params.live_factor = self.live.map_or(0, |live| live.kl_weight.get());
         self.strided(kl_kernels(&op.divergence).backward, octets(params.theta), params)
+    }
+
+    fn count_kept(&self, op: CountKept<'_>, _: Mode) -> Result<()> {
+        let params = CountKeptParams {
+            cutoffs: op.cutoffs(),
+            theta: op.theta.into(),
+            log_sigma2: op.log_sigma2.into(),
+            counts: op.counts.into(),
+        };
+        // Each block ends with sixteen sums, so a thread takes several octets.
+        self.strided(entries::COUNT_KEPT, octets(params.theta).div_ceil(4), params)
+    }
+
+    fn prune_groups(&self, op: PruneGroups<'_>, _: Mode) -> Result<()> {
+        let params = PruneGroupsParams {
+            theta: op.theta.into(),
+            log_sigma2: op.log_sigma2.into(),
+            stride: op.stride as u32,
+            pruned: op.pruned as u32,
+        };
+        self.strided(entries::PRUNE_GROUPS, quads(params.theta), params)
     }
 
     fn update(&self, op: Update<'_>, _: Mode) -> Result<()> {

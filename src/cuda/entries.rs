@@ -7,10 +7,10 @@ use super::cost::Epilogue;
 use super::modules::{Kernel, Module};
 use super::params::{
     ActivateParams, BackwardInputParams, BackwardWeightParams, ConvolutionForwardParams,
-    ConvolutionInputParams, ConvolutionWeightParams, DropoutParams, ForwardParams, GatherParams,
-    KlParams, NoiseParams, PoolParams, PosteriorParams, SampleOutputsParams, SampleWeightsParams,
-    ScoreParams, SparseLayerParams, SparseNetworkParams, SparsePickParams, SumParams,
-    TransposeParams, UpdateParams, UpdatePosteriorParams,
+    ConvolutionInputParams, ConvolutionWeightParams, CountKeptParams, DropoutParams, ForwardParams,
+    GatherParams, KlParams, NoiseParams, PoolParams, PosteriorParams, PruneGroupsParams,
+    SampleOutputsParams, SampleWeightsParams, ScoreParams, SparseLayerParams, SparseNetworkParams,
+    SparsePickParams, SumParams, TransposeParams, UpdateParams, UpdatePosteriorParams,
 };
 use crate::ops::{Divergence, Prior, Variance};
 
@@ -101,6 +101,8 @@ entries! {
         KL_BACKWARD_TIED_CUBIC = kl_backward_tied_cubic(PosteriorParams);
         KL_BACKWARD_TIED_BOUND = kl_backward_tied_bound(PosteriorParams);
         KL_TOTALS = kl_totals(KlParams);
+        COUNT_KEPT = count_kept(CountKeptParams);
+        PRUNE_GROUPS = prune_groups(PruneGroupsParams);
         UPDATE = update(UpdateParams);
         UPDATE_POSTERIOR = update_posterior(UpdatePosteriorParams);
     }

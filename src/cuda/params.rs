@@ -102,10 +102,14 @@ params! {
     }
     struct NarrowGrid { channels: u32, lanes: u32, kernel_size: [u32; 2] }
     struct PosteriorParams {
-        theta: Matrix, spread: Matrix, first: Matrix, second: Matrix,
+        theta: Matrix, spread: Matrix, first: Matrix, second: Matrix, centre: Matrix,
         live_factor: u64, prior_precision: f32, log_prior_scale: f32, cutoff: f32, factor: f32,
         accumulate: u32, padding: u32,
     }
+    struct CountKeptParams {
+        theta: Matrix, log_sigma2: Matrix, counts: Matrix, cutoffs: [f32; ops::CountKept::THRESHOLDS],
+    }
+    struct PruneGroupsParams { theta: Matrix, log_sigma2: Matrix, stride: u32, pruned: u32 }
     struct KlParams { posterior: PosteriorParams, parts: Matrix, totals: Matrix }
     struct UpdateParams {
         parameter: Parameter, gradient: Matrix, step: Step, weight_decay: f32, ceiling: f32,
@@ -263,6 +267,7 @@ impl PosteriorParams {
         Self {
             prior_precision: scale.powi(-2),
             log_prior_scale: scale.ln(),
+            centre: of.centre.into(),
             factor: of.factor,
             ..Self::new(of.posterior, mask, gradients)
         }

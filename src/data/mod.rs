@@ -104,6 +104,11 @@ impl Dataset {
         Ok(Self { features, targets, shape, image: [width, 1, 1], columns: None })
     }
 
+    /// For checking and encoding targets whose examples a framework holds.
+    pub(crate) fn of_targets(examples: usize, targets: Targets) -> Result<Self> {
+        Self::new(Features::U8(vec![0; examples]), [examples, 1], targets)
+    }
+
     /// Says that each example is an image of these channels, height and width.
     pub fn with_image(self, image: [usize; 3]) -> Result<Self> {
         let values = image.iter().try_fold(1, |product: usize, &side| product.checked_mul(side));

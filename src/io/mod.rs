@@ -1,9 +1,11 @@
 //! Model files: one safetensors file, with tensors named as in `torch.nn.Sequential`.
 
 mod atomic;
+mod container;
 mod modules;
 mod outline;
 mod reserve;
+mod state;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
@@ -11,38 +13,25 @@ use std::path::{Path, PathBuf};
 
 use bytemuck::pod_collect_to_vec;
 use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use safetensors::{Dtype, SafeTensorError};
 use serde::{Deserialize, Serialize};
-use serde_json::value::{RawValue, to_raw_value};
 
 pub use atomic::{check_writable, replace};
 pub use modules::Module;
 pub(crate) use modules::{PlacedLayer, of_specs, to_specs};
 pub use outline::Outline;
 pub use reserve::Reservation;
+pub use state::{STATE_VERSION, StateEntry, StateFile, stored_bytes};
 
-use crate::memory::require_free;
+use container::{Kind, Views};
+
 use crate::nn::{Likelihood, Preprocessing, Provenance, Sequential, Snapshot, check_chain};
 use crate::{Device, Error, Result};
 
 /// The version of the file format that this crate writes. It reads every earlier one.
 pub const FORMAT_VERSION: u32 = 2;
 
-/// All metadata is JSON under this one key. The format leaves the order of several keys open,
-/// which would let equal models differ in their bytes.
-const METADATA_KEY: &str = "sparse_vd";
-
-/// Tensors and metadata, as safetensors takes them.
-type Contents<'a> = (Vec<(&'a String, TensorView<'a>)>, HashMap<String, String>);
-
-#[derive(Serialize, Deserialize)]
-struct Envelope {
-    format_version: u32,
-    /// CRC-32 of the text of `model`, and then of the tensors' bytes in the order of their names.
-    /// Other writers may leave it out.
-    checksum: Option<u32>,
-    model: Box<RawValue>,
-}
+const KIND: Kind = Kind { key: "sparse_vd", name: "model", version: FORMAT_VERSION };
 
 /// What a file says of its model, beside the tensors.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -233,24 +222,10 @@ impl ModelFile {
         Error::file(&self.path, problem)
     }
 
-    fn checksum(&self, model: &RawValue) -> u32 {
-        let mut hasher = crc32fast::Hasher::new();
-        hasher.update(model.get().as_bytes());
-        self.tensors.values().for_each(|(_, values)| hasher.update(values.stored().1));
-        hasher.finalize()
-    }
-
     /// Writes it atomically: the file is either as it was, or whole and new.
     pub fn write(&self) -> Result<()> {
         let (views, metadata) = self.contents().map_err(|error| self.problem(error))?;
-        atomic::replace_with(&self.path, |staged| {
-            safetensors::serialize_to_file(views, Some(metadata), staged).map_err(|error| {
-                match error {
-                    SafeTensorError::IoError(source) => source,
-                    other => std::io::Error::other(other),
-                }
-            })
-        })
+        container::write(&self.path, views, metadata)
     }
 
     /// What `write` writes.
@@ -260,45 +235,26 @@ impl ModelFile {
             .map_err(|error| self.problem(error))
     }
 
-    fn contents(&self) -> Result<Contents<'_>, SafeTensorError> {
-        let model = to_raw_value(&self.metadata)?;
-        let checksum = Some(self.checksum(&model));
-        let metadata =
-            serde_json::to_string(&Envelope { format_version: FORMAT_VERSION, checksum, model })?;
+    fn contents(&self) -> Result<(Views<'_>, HashMap<String, String>), SafeTensorError> {
         let views = self.tensors.iter().map(|(name, (shape, values))| {
             TensorView::new(values.stored().0, shape.clone(), values.stored().1)
                 .map(|view| (name, view))
         });
-        Ok((views.collect::<Result<_, _>>()?, HashMap::from([(METADATA_KEY.into(), metadata)])))
+        let views = views.collect::<Result<_, _>>()?;
+        let metadata = KIND.envelope(&self.metadata, &views)?;
+        Ok((views, metadata))
     }
 
     /// Reads a file, and verifies its version and its checksum.
     pub fn read(path: &Path) -> Result<Self> {
-        let found = std::fs::metadata(path).map_err(Error::io(path))?;
-        if !found.is_file() {
-            return Err(Error::file(path, "this is a folder or a device, not a model file"));
-        }
-        let bytes = usize::try_from(found.len().saturating_mul(2)).unwrap_or(usize::MAX);
-        require_free(format_args!("loading {}", path.display()), bytes)?;
-        Self::from_bytes(&std::fs::read(path).map_err(Error::io(path))?, path)
+        Self::from_bytes(&container::read(path)?, path)
     }
 
     /// The same for a file in memory. `path` names it in errors.
     pub fn from_bytes(bytes: &[u8], path: &Path) -> Result<Self> {
-        let damaged = |error| {
-            Error::file(
-                path,
-                format!("this is cut short, corrupt, or not a safetensors file ({error})"),
-            )
-        };
-        let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
-        let text = header.metadata().as_ref().and_then(|entries| entries.get(METADATA_KEY));
-        let text = text
-            .ok_or_else(|| Error::file(path, "this safetensors file is not a sparse-vd model"))?;
-        let (envelope, metadata) =
-            parse_metadata(text).map_err(|problem| Error::file(path, problem))?;
+        let (metadata, tensors) = KIND.open(bytes, path)?;
         let mut file = Self { path: path.into(), metadata, ..Self::default() };
-        for (name, tensor) in SafeTensors::deserialize(bytes).map_err(damaged)?.iter() {
+        for (name, tensor) in tensors.iter() {
             let values = match tensor.dtype() {
                 Dtype::F32 => Values::F32(pod_collect_to_vec(tensor.data())),
                 Dtype::U16 => Values::U16(pod_collect_to_vec(tensor.data())),
@@ -308,28 +264,8 @@ impl ModelFile {
             };
             file.tensors.insert(name.into(), (tensor.shape().into(), values));
         }
-        if envelope.checksum.is_some_and(|checksum| checksum != file.checksum(&envelope.model)) {
-            return Err(file.problem("the file is corrupt: it does not match its checksum"));
-        }
         Ok(file)
     }
-}
-
-fn parse_metadata(text: &str) -> Result<(Envelope, Metadata), String> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        format_version: u32,
-    }
-    let corrupt = |error| format!("its metadata is corrupt: {error}");
-    let Versioned { format_version } = serde_json::from_str(text).map_err(corrupt)?;
-    if !(1..=FORMAT_VERSION).contains(&format_version) {
-        return Err(format!(
-            "it has format version {format_version}, but this sparse-vd reads up to version {FORMAT_VERSION}; upgrade sparse-vd"
-        ));
-    }
-    let envelope: Envelope = serde_json::from_str(text).map_err(corrupt)?;
-    let metadata = serde_json::from_str(envelope.model.get()).map_err(corrupt)?;
-    Ok((envelope, metadata))
 }
 
 impl Sequential {

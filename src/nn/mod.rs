@@ -37,6 +37,7 @@ mod meaning;
 mod method;
 #[cfg(feature = "models")]
 mod model;
+mod moments;
 mod parameters;
 mod pass;
 mod prior;
@@ -50,8 +51,10 @@ pub use meaning::{Meaning, NoiseSource, Regulariser, Spread};
 pub use method::{Approximation, Correlation, Method, Sharing};
 #[cfg(feature = "models")]
 pub use model::*;
+pub use moments::{Moments, ProductMoments};
 pub use parameters::{MAX_WEIGHTS, Parameters, SPREAD_LIMIT};
 pub use pass::Pass;
+pub use prior::Centres;
 pub use sampling::{Draw, Estimator, Sampling};
 pub use spec::{Connection, PoolKind, Pruning, Spec};
 pub use stages::Target;

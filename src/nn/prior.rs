@@ -4,6 +4,15 @@ use super::{Parameters, Spec};
 use crate::ops::{Divergence, Kl, KlBackward, Posterior, Variance};
 use crate::{Device, Result, View, ViewMut};
 
+/// The means of a Gaussian prior, such as a pretrained layer's parameters. `None` is zero.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Centres<'a> {
+    /// One for each weight.
+    pub theta: Option<View<'a>>,
+    /// One for each value of the bias.
+    pub bias: Option<View<'a>>,
+}
+
 /// The terms of a layer's KL divergence.
 struct Divergences<'a> {
     /// Of the weights, or of their learned mask.
@@ -21,6 +30,7 @@ impl Spec {
     fn divergences<'a>(
         &self,
         parameters: Parameters<View<'a>>,
+        centres: Centres<'a>,
         factor: f32,
     ) -> Result<Divergences<'a>> {
         self.check()?;
@@ -29,9 +39,10 @@ impl Spec {
         let Some((family, spread)) = meaning.spread.zip(parameters.spread) else {
             return Ok(Divergences { weights: None, bias: None });
         };
-        let divergence = |theta, spread, factor| Divergence {
+        let divergence = |theta, spread, centre, factor| Divergence {
             posterior: Posterior { theta, spread, variance: family.variance },
             prior: family.prior,
+            centre,
             factor,
         };
 
@@ -43,8 +54,8 @@ impl Spec {
         let theta = if family.variance == Variance::Tied { spread } else { parameters.theta };
         let bias = parameters.bias.zip(parameters.bias_spread);
         Ok(Divergences {
-            weights: Some(divergence(theta, spread, factor * values_each as f32)),
-            bias: bias.map(|(bias, spread)| divergence(bias, spread, factor)),
+            weights: Some(divergence(theta, spread, centres.theta, factor * values_each as f32)),
+            bias: bias.map(|(bias, spread)| divergence(bias, spread, centres.bias, factor)),
         })
     }
 
@@ -54,10 +65,22 @@ impl Spec {
         &self,
         device: &Device,
         parameters: Parameters<View<'_>>,
+        workspace: ViewMut<'_>,
+        totals: ViewMut<'_>,
+    ) -> Result<()> {
+        self.kl_around(device, parameters, Centres::default(), workspace, totals)
+    }
+
+    /// As [`kl`](Self::kl), with mean field's prior around these centres.
+    pub fn kl_around(
+        &self,
+        device: &Device,
+        parameters: Parameters<View<'_>>,
+        centres: Centres<'_>,
         mut workspace: ViewMut<'_>,
         mut totals: ViewMut<'_>,
     ) -> Result<()> {
-        let Divergences { weights, bias } = self.divergences(parameters, 1.0)?;
+        let Divergences { weights, bias } = self.divergences(parameters, centres, 1.0)?;
         for (row, divergence) in weights.into_iter().chain(bias).enumerate() {
             device.kl(Kl {
                 divergence,
@@ -90,7 +113,21 @@ impl Spec {
         gradients: Parameters<ViewMut<'_>>,
         accumulate: bool,
     ) -> Result<()> {
-        let divergences = self.divergences(parameters, factor)?;
+        let centres = Centres::default();
+        self.kl_backward_around(device, parameters, centres, factor, gradients, accumulate)
+    }
+
+    /// As [`kl_backward`](Self::kl_backward), with mean field's prior around these centres.
+    pub fn kl_backward_around(
+        &self,
+        device: &Device,
+        parameters: Parameters<View<'_>>,
+        centres: Centres<'_>,
+        factor: f32,
+        gradients: Parameters<ViewMut<'_>>,
+        accumulate: bool,
+    ) -> Result<()> {
+        let divergences = self.divergences(parameters, centres, factor)?;
         if let Some((divergence, d_spread)) = divergences.weights.zip(gradients.spread) {
             let d_theta = self.kl_depends_on().theta.then_some(gradients.theta);
             device.kl_backward(KlBackward { divergence, d_theta, d_spread, accumulate })?;

@@ -136,6 +136,11 @@ impl Spec {
         if let Connection::Conv2d(convolution) = self.connection { Some(convolution) } else { None }
     }
 
+    /// Its convolution, where a linear layer is one of a single pixel.
+    pub fn as_convolution(&self) -> Convolution {
+        self.convolution().unwrap_or(Convolution::linear(self.depth(), self.out_channels()))
+    }
+
     /// Its pooling, if it has any.
     pub fn pooling(&self) -> Option<Pooling> {
         Some(Pooling { input: self.convolution()?.output(), window: self.pool? })

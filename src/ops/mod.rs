@@ -29,6 +29,7 @@ mod layout;
 mod optimise;
 mod pool;
 mod products;
+mod pruning;
 mod random;
 mod settings;
 mod sparse;
@@ -49,6 +50,7 @@ pub use products::{
     BackwardInput, BackwardUpdate, BackwardWeight, Flipout, Forward, ForwardMean, PerExample,
     Sample, Sampled,
 };
+pub use pruning::{CountKept, PruneGroups};
 pub use random::{Distribution, FillNoise, SampleOutputs, SampleWeights};
 pub(crate) use settings::Coefficients;
 pub use settings::{Activation, Precision, Rule, Step, Threshold};
@@ -160,6 +162,10 @@ ops! {
     kl(Kl);
     /// The KL divergence's gradients.
     kl_backward(KlBackward);
+    /// The number of kept weights under each of several thresholds.
+    count_kept(CountKept);
+    /// Prunes the least certain weights of each group of four.
+    prune_groups(PruneGroups);
     /// One optimiser step on an ordinary tensor.
     update(Update);
     /// The KL's gradients, an optimiser step and the next operands, in one pass.

@@ -89,6 +89,15 @@ impl Threshold {
     /// The largest size of a threshold.
     pub const LIMIT: f32 = 40.0;
 
+    /// It prunes nothing but zeros.
+    pub const HIGHEST: Self = Self(Self::LIMIT);
+
+    /// The nearest threshold to a number.
+    #[cfg(feature = "models")]
+    pub(crate) fn clamped(log_alpha: f32) -> Self {
+        Self(log_alpha.clamp(-Self::LIMIT, Self::LIMIT))
+    }
+
     /// A threshold between -40 and 40.
     pub fn new(log_alpha: f32) -> Result<Self> {
         require!(

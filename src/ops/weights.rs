@@ -29,7 +29,7 @@ pub enum Prior {
     Cubic,
     /// Log-uniform, by Kingma's bound. It needs a tied variance.
     Bound,
-    /// N(0, `scale`²), exactly. It needs a variance that is not tied.
+    /// N(0, `scale`²), or around a [`Divergence::centre`], exactly. It needs a variance that is not tied.
     Gaussian {
         /// The standard deviation: 1e-12 to 1e12.
         scale: f32,
@@ -151,6 +151,8 @@ pub struct Divergence<'a> {
     pub posterior: Posterior<'a>,
     /// The prior.
     pub prior: Prior,
+    /// A Gaussian prior's mean for each weight; `None` is zero.
+    pub centre: Option<View<'a>>,
     /// Multiplies the KL: its weight in a loss, or the number of weights that share each spread.
     pub factor: f32,
 }
@@ -159,6 +161,11 @@ impl Divergence<'_> {
     fn check(&self, check: &Checker) -> Result<Operand> {
         self.prior.check(self.posterior.variance)?;
         let theta = check.f32("theta", self.posterior.theta.layout())?;
+        if let Some(centre) = &self.centre {
+            let is_gaussian = matches!(self.prior, Prior::Gaussian { .. });
+            require!(is_gaussian, "{}: only a Gaussian prior has a `centre`", check.op);
+            check.f32("centre", centre.layout())?.is_like(theta)?;
+        }
         check.f32("spread", self.posterior.spread.layout())?.is_like(theta)
     }
 }
@@ -184,6 +191,8 @@ impl Kl<'_> {
     pub(super) fn check(&self, check: &Checker) -> Result<()> {
         self.divergence.check(check)?;
         self.divergence.posterior.check(check, self.mask)?;
+        let is_centred = self.divergence.centre.is_some();
+        require!(!is_centred || self.mask.is_none(), "{}: a `centre` takes no mask", check.op);
         let [parts, pair] = Self::WORKSPACE.map(Extent::fixed);
         check.typed("workspace", self.workspace.layout(), &[DType::F64])?.is(parts, pair)?;
         check.typed("totals", self.totals.layout(), &[DType::F64])?.is_vector(pair)?;

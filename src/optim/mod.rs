@@ -1,8 +1,12 @@
 //! Optimisers and their schedules.
 
 mod schedule;
+mod sparsity;
+mod threshold_search;
 
 pub use schedule::{RateSchedule, Span, WarmUp};
+pub use sparsity::{Review, Sparsity, SparsitySchedule};
+pub use threshold_search::CountsKept;
 
 use crate::error::require;
 use crate::nn::{OptimizerState, Parameters, Stepping};

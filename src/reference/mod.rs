@@ -7,6 +7,7 @@
 pub mod formulas;
 mod matrix;
 mod products;
+mod pruning;
 mod sparse;
 mod units;
 
@@ -17,10 +18,11 @@ use products::Map;
 
 use crate::ops::{
     Activate, ActivateBackward, AveragePool, AveragePoolBackward, Backend, BackwardInput,
-    BackwardUpdate, BackwardWeight, Convert, Distribution, Dropout, DropoutBackward, FLUSH_BELOW,
-    FillNoise, Forward, ForwardMean, Gather, Kl, KlBackward, MaxPool, MaxPoolBackward, Mode,
-    Parameter, Posterior, PosteriorStep, Prepare, PrepareBackward, Prior, SampleOutputs,
-    SampleWeights, Score, SparseForward, Sum, TransposeRows, Update, UpdatePosterior,
+    BackwardUpdate, BackwardWeight, Convert, CountKept, Distribution, Divergence, Dropout,
+    DropoutBackward, FLUSH_BELOW, FillNoise, Forward, ForwardMean, Gather, Kl, KlBackward, MaxPool,
+    MaxPoolBackward, Mode, Parameter, Posterior, PosteriorStep, Prepare, PrepareBackward, Prior,
+    PruneGroups, SampleOutputs, SampleWeights, Score, SparseForward, Sum, TransposeRows, Update,
+    UpdatePosterior,
 };
 use crate::{Precision, Result, Step, ViewMut};
 
@@ -37,6 +39,15 @@ fn for_weights(
     let weight =
         |i, j| Weight { theta: theta[[i, j]], spread: spread[[i % rows, j % cols]], variance };
     [0, 1].map(|which| Matrix::from_fn(theta.shape(), |i, j| pair(weight(i, j), [i, j])[which]))
+}
+
+/// The same, where each mean counts from the centre of its prior.
+fn for_divergence(of: Divergence<'_>, pair: impl Fn(Weight) -> [f64; 2]) -> [Matrix; 2] {
+    let centre = of.centre.map(Matrix::read);
+    for_weights(of.posterior, |weight, at| {
+        let origin = centre.as_ref().map_or(0.0, |centre| centre[at]);
+        pair(Weight { theta: weight.theta - origin, ..weight })
+    })
 }
 
 /// Steps a parameter along `gradient`, and returns a view of its new values.
@@ -155,7 +166,7 @@ impl Backend for Reference {
     fn kl(&self, op: Kl<'_>, _: Mode) -> Result<()> {
         let of = op.divergence;
         let factor = f64::from(op.divergence.factor);
-        let terms = for_weights(of.posterior, |weight, _| {
+        let terms = for_divergence(of, |weight| {
             [factor * weight.kl(of.prior), f64::from(!weight.is_pruned(op.mask))]
         });
         fill(op.totals, |_, j| terms[j].values().iter().sum());
@@ -165,9 +176,19 @@ impl Backend for Reference {
     fn kl_backward(&self, op: KlBackward<'_>, _: Mode) -> Result<()> {
         let of = op.divergence;
         let [d_theta, d_spread] =
-            for_weights(of.posterior, |weight, _| weight.kl_gradients(of.prior, of.factor.into()));
+            for_divergence(of, |weight| weight.kl_gradients(of.prior, of.factor.into()));
         op.d_theta.into_iter().for_each(|out| d_theta.keep(out, op.accumulate));
         d_spread.keep(op.d_spread, op.accumulate);
+        Ok(())
+    }
+
+    fn count_kept(&self, op: CountKept<'_>, _: Mode) -> Result<()> {
+        pruning::count_kept(op);
+        Ok(())
+    }
+
+    fn prune_groups(&self, op: PruneGroups<'_>, _: Mode) -> Result<()> {
+        pruning::prune_groups(op);
         Ok(())
     }
 

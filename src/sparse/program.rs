@@ -8,7 +8,7 @@ use super::cost::is_large;
 use super::{Pruned, Weights};
 use crate::error::require;
 use crate::nn::{Tail, TailBuffers};
-use crate::ops::{Convolution, Forward, SparseForward, SparseLayer};
+use crate::ops::{Forward, SparseForward, SparseLayer};
 use crate::tensor::{ALIGNMENT, Cutter, Location, Take, WorkspaceSize};
 use crate::{DType, Device, Precision, Result, Spec, View, ViewMut};
 
@@ -151,10 +151,9 @@ impl StoredLayer {
     fn take_sparse<'a>(&self, packed: &mut Cutter<View<'a>>) -> SparseLayer<'a> {
         let spec = &self.spec;
         let count = self.sparse_weights.unwrap_or_default();
-        let as_convolution = Convolution::linear(spec.depth(), spec.out_channels());
         let (pool, tail) = Tail::of(spec, Precision::F32).split_off_max_pool();
         SparseLayer {
-            convolution: spec.convolution().unwrap_or(as_convolution),
+            convolution: spec.as_convolution(),
             offsets: packed.take(DType::U32, [1, spec.out_channels() + 1]),
             columns: packed.take(DType::U32, [1, count]),
             values: packed.take(DType::F32, [1, count]),

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::require;
 use crate::nn::{Architecture, Estimator};
-use crate::optim::{MAX_KL_WEIGHT, RateSchedule, WarmUp};
+use crate::optim::{MAX_KL_WEIGHT, RateSchedule, Sparsity, WarmUp};
 use crate::{Result, Rule};
 
 /// The settings of a run.
@@ -27,6 +27,10 @@ pub struct TrainConfig {
     pub kl_weight: f64,
     /// How β gets there.
     pub warm_up: WarmUp,
+    /// What Sparse VD is to end with; by default, whatever the KL leaves. The run then sets the
+    /// layers' thresholds. [`with_sparsity`](Self::with_sparsity) also gives the β that suits it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sparsity: Option<Sparsity>,
     /// For layers whose weights have no prior; 0 by default.
     pub weight_decay: f64,
     /// Whether Sparse VD's dead units leave the run, which makes it faster. On by default. The
@@ -52,6 +56,7 @@ impl Default for TrainConfig {
             rule: Rule::ADAM,
             kl_weight: 1.0,
             warm_up: WarmUp::default(),
+            sparsity: None,
             weight_decay: 0.0,
             compact: true,
             seed: 0,
@@ -62,6 +67,11 @@ impl Default for TrainConfig {
 }
 
 impl TrainConfig {
+    /// Trains to this sparsity, with the KL's weight that suits that.
+    pub fn with_sparsity(self, sparsity: Sparsity) -> Self {
+        Self { sparsity: Some(sparsity), kl_weight: Sparsity::KL_WEIGHT, ..self }
+    }
+
     /// Sets the epochs to suit a table of any size: 200, or as many as make the run at least 6,000
     /// and at most 120,000 steps long.
     pub fn for_examples(self, examples: usize) -> Self {

@@ -9,6 +9,7 @@ pub(crate) mod evaluation;
 mod feed;
 mod scoreboard;
 mod state;
+mod steering;
 
 pub(crate) use batches::Batches;
 pub use checkpoint::Checkpoint;
@@ -23,7 +24,7 @@ use compaction::Compaction;
 use crate::data::{Dataset, shuffle};
 use crate::error::require;
 use crate::nn::{Draw, Likelihood, Preprocessing, Provenance, Sequential, Summary, Tape};
-use crate::optim::{Optimizer, Rates};
+use crate::optim::{Optimizer, Rates, Sparsity};
 use crate::{Error, Purpose, Result};
 
 /// How a run stands.
@@ -42,7 +43,8 @@ pub struct Report {
 /// Fits a model to a data set, which it keeps on the model's device.
 ///
 /// The loss is the batch's mean negative log-likelihood plus β·KL/N, for N training examples.
-/// On a GPU each step is one CUDA graph, and the host waits for it only between epochs.
+/// On a GPU each step is one CUDA graph, and the host waits for it only between epochs, and
+/// to set the threshold for a chosen sparsity.
 #[derive(Debug)]
 pub struct Trainer<'a> {
     pub(crate) model: Sequential,
@@ -83,8 +85,10 @@ impl<'a> Trainer<'a> {
         let optimizer =
             Optimizer::new(&model, config.rule)?.with_weight_decay(config.weight_decay)?;
         let specs = model.layers().iter().map(|layer| *layer.spec()).collect();
+        // Taking inputs out would break a pattern's groups apart.
+        let compacts = config.compact && config.sparsity != Some(Sparsity::TwoOfFour);
         let compaction =
-            Compaction::new(specs, model.preprocessing().cloned()).filter(|_| config.compact);
+            Compaction::new(specs, model.preprocessing().cloned()).filter(|_| compacts);
         let provenance = data.provenance();
         let trainer =
             Self { model, optimizer, config, batches, tape, compaction, provenance, seen: None };
@@ -93,6 +97,7 @@ impl<'a> Trainer<'a> {
             trainer.total_steps() <= 1 << 32,
             "a run can take at most 2^32 steps; use fewer epochs"
         );
+        trainer.check_sparsity()?;
         Ok(trainer)
     }
 
@@ -118,6 +123,10 @@ impl<'a> Trainer<'a> {
     fn advance(&mut self) -> Result<bool> {
         require!(!self.is_finished(), "the run has taken all of its steps");
         let step = self.steps();
+        if step == 0 {
+            self.check_zeros()?;
+            self.steer()?;
+        }
         let steps = self.total_steps();
         let examples = self.batches.data.examples();
         let TrainConfig { batch_size, seed, .. } = self.config;
@@ -134,7 +143,7 @@ impl<'a> Trainer<'a> {
         };
         let draw = Draw { seed, index: step as u32, row_offset: 0 };
 
-        let beta = self.config.kl_weight * self.config.warm_up.beta(step, steps);
+        let beta = self.config.kl_weight * self.config.warm_up.beta(step, steps) * self.kl_factor();
         let rates = Rates {
             learning_rate: self.config.learning_rate * self.config.schedule.factor(step, steps),
             kl_weight: beta / examples as f64,
@@ -143,6 +152,7 @@ impl<'a> Trainer<'a> {
             let x = self.batches.run(&mut self.model, &mut self.tape, start..end, Some(draw))?;
             self.optimizer.backward_and_step(&mut self.model, &mut self.tape, x, None, rates)
         })?;
+        self.steer()?;
         self.seen = Some(first_seen..end);
         Ok(end == examples)
     }

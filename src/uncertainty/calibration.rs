@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::mixture::log_add;
 use super::monte_carlo;
 use crate::data::Targets;
-use crate::nn::{Likelihood, SPREAD_LIMIT, Snapshot};
+use crate::nn::{Likelihood, SPREAD_LIMIT, Snapshot, TargetScaling};
 use crate::ops::Variance;
 use crate::train::encode;
 use crate::{Dataset, Device, Loss, Result, Sequential};
@@ -90,10 +90,18 @@ pub(crate) struct Trials {
 
 /// Each row's target, as a `Trial` has it.
 pub(super) fn targets_of(model: &Snapshot, data: &Dataset) -> Result<Vec<Vec<f32>>> {
-    let width = model.outputs();
     let scaling = model.preprocessing.as_ref().and_then(|ends| ends.targets.as_ref());
+    target_rows(data, &model.likelihood, model.outputs(), scaling)
+}
+
+pub(super) fn target_rows(
+    data: &Dataset,
+    likelihood: &Likelihood,
+    width: usize,
+    scaling: Option<&TargetScaling>,
+) -> Result<Vec<Vec<f32>>> {
     let one_hot = |label: u32| (0..width).map(|class| f32::from(class == label as usize)).collect();
-    Ok(match encode(data, &model.likelihood, width, scaling)? {
+    Ok(match encode(data, likelihood, width, scaling)? {
         Targets::Labels(labels) => labels.into_iter().map(one_hot).collect(),
         Targets::Values(values) => values.chunks(width).map(Vec::from).collect(),
         Targets::Unknown => Vec::new(),
@@ -102,8 +110,11 @@ pub(super) fn targets_of(model: &Snapshot, data: &Dataset) -> Result<Vec<Vec<f32
 
 impl Trials {
     pub(crate) fn new(model: &Snapshot) -> Self {
-        let width = model.outputs();
-        Self { likelihood: model.likelihood.clone(), width, rows: 0, trials: Vec::new() }
+        Self::of(&model.likelihood, model.outputs())
+    }
+
+    pub(super) fn of(likelihood: &Likelihood, width: usize) -> Self {
+        Self { likelihood: likelihood.clone(), width, rows: 0, trials: Vec::new() }
     }
 
     /// Adds a network's predictions. Sparse VD predicts both by its pruned mean and by samples, so

@@ -1,25 +1,21 @@
 //! The generalised Gauss-Newton matrix Σ JᵀΛJ: whole over a subnetwork, or its diagonal over all.
 
-use std::ops::Range;
-
 use faer::linalg::matmul::matmul;
-use faer::linalg::matmul::triangular::{self, BlockStructure};
 use faer::{Accum, Mat, MatMut, MatRef, Par};
-use rayon::prelude::*;
-use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::factored::{Factors, Link, Picks};
-use super::jacobian::{Jacobian, Part, hessian_roots};
+use super::jacobian::{Jacobian, Part};
+use super::linearised::{Curvature, Linearised, hessian_roots};
 use crate::nn::Snapshot;
-use crate::{Dataset, Device, Error, Result, Spec};
+use crate::{Dataset, Device, Result, Spec};
 
 /// Some columns of a network's Jacobian.
 pub(super) struct Columns {
     pub network: Jacobian,
     layers: Vec<Picks>,
     outputs: usize,
-    /// The latest rows, transposed: a column for each direction of each example in turn.
-    pub rows: Mat<f64>,
+    /// The latest batch, with a gradient for each direction of each example in turn.
+    pub batch: Linearised,
 }
 
 impl Columns {
@@ -50,7 +46,7 @@ impl Columns {
             network: Jacobian::new(device, model, data)?,
             layers,
             outputs: model.outputs(),
-            rows: Mat::zeros(indices.len(), 0),
+            batch: Linearised { outputs: Vec::new(), gradients: Mat::zeros(indices.len(), 0) },
         })
     }
 
@@ -71,7 +67,7 @@ impl Columns {
                 start += run.len();
             }
         }
-        let directions = hessian_roots(model, &[]).len();
+        let directions = roots_of(model, &[]).len();
         Factors::new(units, directions, self.network.batches().next()?.len())
     }
 
@@ -84,11 +80,11 @@ impl Columns {
         })
     }
 
-    /// Fills `rows` with the gradients of these directions in the latest batch's outputs.
+    /// Fills `batch` with the gradients of these directions in the latest batch's outputs.
     pub(super) fn pull(&mut self, directions: &[Vec<f32>]) -> Result<()> {
         let count = directions.len();
         let wanted = self.wanted();
-        let rows = &mut self.rows;
+        let rows = &mut self.batch.gradients;
         rows.resize_with(
             rows.nrows(),
             directions.iter().map(Vec::len).sum::<usize>() / self.outputs,
@@ -120,72 +116,31 @@ impl Columns {
     }
 }
 
-/// The columns of the plain product that a thread takes at a time.
-const PIECE: usize = 192;
-
-/// Visits each piece's number and columns, in any order. The pieces follow one another.
-fn for_pieces(
-    pool: &ThreadPool,
-    mut rest: MatMut<'_, f64>,
-    pieces: &[Range<usize>],
-    visit: impl Fn(usize, MatMut<'_, f64>) + Sync,
-) {
-    let mut parts = Vec::new();
-    for piece in pieces {
-        let columns;
-        (columns, rest) = rest.split_at_col_mut(piece.len());
-        parts.push(columns);
-    }
-    let parts = parts.into_par_iter().with_max_len(1).enumerate();
-    pool.install(|| parts.for_each(|(index, columns)| visit(index, columns)));
-}
-
-/// The lower triangle of the matrix over a subnetwork. No sum depends on the number of threads.
+/// The matrix over a subnetwork.
 pub(super) fn whole(
     device: &Device,
     model: &Snapshot,
     data: &Dataset,
     indices: &[u32],
-) -> Result<Mat<f64>> {
+) -> Result<Curvature> {
     let mut columns = Columns::new(device, model, data, indices)?;
-    let size = indices.len();
-    let pool = ThreadPoolBuilder::new().num_threads(device.host_threads()).build();
-    let pool = pool.map_err(|error| Error::Invalid(format!("cannot start threads: {error}")))?;
-    let mut sum = Mat::zeros(size, size);
+    let mut curvature = Curvature::new(indices.len(), device.host_threads())?;
     let mut factors = columns.factors(model);
     for batch in columns.network.batches() {
-        let roots = hessian_roots(model, &columns.network.forward(batch)?);
+        let roots = roots_of(model, &columns.network.forward(batch)?);
         if let Some(factors) = &mut factors {
             columns.pull_factors(&roots, factors)?;
-            for_pieces(&pool, sum.as_mut(), &factors.pieces(), |piece, columns| {
-                factors.add(piece, columns)
-            });
-            continue;
+            curvature.for_pieces(&factors.pieces(), |piece, columns| factors.add(piece, columns));
+        } else {
+            columns.pull(&roots)?;
+            curvature.add_columns(columns.batch.gradients.as_ref());
         }
-        columns.pull(&roots)?;
-        let pieces =
-            Vec::from_iter((0..size).step_by(PIECE).map(|start| start..size.min(start + PIECE)));
-        let rows = columns.rows.as_ref();
-        for_pieces(&pool, sum.as_mut(), &pieces, |piece, columns| {
-            let Range { start, end } = pieces[piece];
-            let (square, below) = columns.get_mut(start.., ..).split_at_row_mut(end - start);
-            let top = rows.get(start..end, ..);
-            let whole = BlockStructure::Rectangular;
-            triangular::matmul(
-                square,
-                BlockStructure::TriangularLower,
-                Accum::Add,
-                top,
-                whole,
-                top.transpose(),
-                whole,
-                1.0,
-                Par::Seq,
-            );
-            matmul(below, Accum::Add, rows.get(end.., ..), top.transpose(), 1.0, Par::Seq);
-        });
     }
-    Ok(sum)
+    Ok(curvature)
+}
+
+fn roots_of(model: &Snapshot, outputs: &[f32]) -> Vec<Vec<f32>> {
+    hessian_roots(&model.likelihood, model.outputs(), outputs)
 }
 
 /// A linear layer's squared gradients factor into these two, each with a row for each example.
@@ -227,7 +182,7 @@ pub(super) fn diagonal(device: &Device, model: &Snapshot, data: &Dataset) -> Res
     let mut sums = Vec::from_iter(specs.iter().map(|spec| vec![0.0; spec.flat_len()]));
     for batch in network.batches() {
         let rows = batch.len();
-        let directions = hessian_roots(model, &network.forward(batch)?);
+        let directions = roots_of(model, &network.forward(batch)?);
         let mut factors = vec![SquaredFactors::default(); specs.len()];
         network.backward(&directions, &every_layer, |direction, layer, part| match part {
             Part::Linear { x, g } if direction == 0 => {
@@ -269,12 +224,12 @@ mod tests {
                     Device::cpu_with(CpuOptions { threads: Some(threads), simd: None }).unwrap();
                 let columns = Columns::new(&device, &model, &data, &indices[skipped..]).unwrap();
                 assert_eq!(columns.factors(&model).is_some(), skipped == 1);
-                whole(&device, &model, &data, &indices[skipped..]).unwrap()
+                whole(&device, &model, &data, &indices[skipped..]).unwrap().sum
             });
             assert!(one == three);
             one
         });
-        assert!(factored.nrows() > 2 * PIECE && factored.norm_max() > 1.0);
+        assert!(factored.nrows() > 400 && factored.norm_max() > 1.0);
         assert!((plain.get(1.., 1..) - &factored).norm_max() < 1e-12 * factored.norm_max());
         Ok(())
     }

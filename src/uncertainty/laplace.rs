@@ -1,28 +1,16 @@
 //! Subnetwork linearised Laplace (Daxberger et al., 2021).
 
-use std::f64::consts::PI;
 use std::path::Path;
-
-use faer::linalg::triangular_solve::solve_lower_triangular_in_place;
-use faer::{Mat, MatRef, Par, Side};
-use rand::SeedableRng;
-use rand::rngs::Xoshiro256PlusPlus;
-use rand_distr::{Distribution, StandardNormal};
 
 use super::curvature::Columns;
 use super::folds::Fold;
-use super::jacobian::axes;
-use super::mixture::Mixture;
-use super::precision::{Subnetwork, Sweep, harmless};
-use super::{Calibration, Link, PredictOptions, Prediction, PriorPrecision, Selection};
+use super::linearised::{Gaussian, Linearised, Predictor, Sweep, axes, check_memory};
+use super::precision::Subnetwork;
+use super::{Calibration, Mixture, PredictOptions, Prediction, PriorPrecision, Selection};
 use crate::error::require;
 use crate::io::{ModelFile, PosteriorKind, Values};
-use crate::memory::require_free;
 use crate::nn::{Snapshot, Unseen};
-use crate::{Dataset, Device, Error, Loss, Purpose, Result};
-
-/// The peak memory of fitting and saving, in f64 matrices of the subnetwork's size.
-const MATRICES: usize = 5;
+use crate::{Dataset, Device, Result};
 
 /// How to fit a [`Laplace`] posterior.
 #[derive(Clone, Copy, Debug)]
@@ -50,15 +38,8 @@ pub struct Laplace {
     pub(super) point: Snapshot,
     indices: Vec<u32>,
     prior_precision: f64,
-    temperature: f64,
     unseen_rows: usize,
-    /// L, where the posterior's precision is L·Lᵀ.
-    factor: Mat<f64>,
-}
-
-fn check_memory(size: usize) -> Result<()> {
-    let bytes = size.saturating_mul(size).saturating_mul(MATRICES * size_of::<f64>());
-    require_free(format_args!("a subnetwork of {size} weights"), bytes)
+    gaussian: Gaussian,
 }
 
 fn check_indices(indices: &[u32], point: &Snapshot) -> Result<()> {
@@ -71,45 +52,19 @@ fn check_indices(indices: &[u32], point: &Snapshot) -> Result<()> {
     check_memory(indices.len())
 }
 
-pub(super) fn failed(error: impl std::fmt::Debug) -> Error {
-    Error::Invalid(format!(
-        "the posterior's precision cannot be factored ({error:?}); raise the prior precision"
-    ))
-}
-
-/// The logits that stand for Gaussian ones.
-pub(super) fn probit(outputs: &[f32], variances: &[f64]) -> impl Iterator<Item = f64> {
-    outputs
-        .iter()
-        .zip(variances)
-        .map(|(&y, variance)| f64::from(y) / (1.0 + PI / 8.0 * variance).sqrt())
-}
-
-/// R, such that R·ξ has this covariance. Unlike a Cholesky factor, it exists if that is singular.
-fn root(covariance: MatRef<'_, f64>) -> Result<Mat<f64>> {
-    let eigen = covariance.self_adjoint_eigen(Side::Lower).map_err(failed)?;
-    Ok(Mat::from_fn(covariance.nrows(), covariance.nrows(), |i, j| {
-        eigen.U()[(i, j)] * eigen.S()[j].max(0.0).sqrt()
-    }))
-}
-
-fn mixture_of(point: &Snapshot, data: &Dataset) -> Result<Mixture> {
-    Mixture::new(data, point.outputs(), &point.likelihood, point.preprocessing.as_ref())
-}
-
-/// Visits each batch's first example, its outputs, and its Jacobian transposed.
+/// Visits each batch, with the number of its first example.
 pub(super) fn linearise(
     device: &Device,
     point: &Snapshot,
     indices: &[u32],
     data: &Dataset,
-    mut visit: impl FnMut(usize, &[f32], &mut Mat<f64>) -> Result<()>,
+    mut visit: impl FnMut(usize, &mut Linearised) -> Result<()>,
 ) -> Result<()> {
     let mut columns = Columns::new(device, point, data, indices)?;
     columns.network.batches().try_for_each(|batch| {
-        let outputs = columns.network.forward(batch.clone())?;
+        columns.batch.outputs = columns.network.forward(batch.clone())?;
         columns.pull(&axes(batch.len(), point.outputs(), |_| 1.0))?;
-        visit(batch.start, &outputs, &mut columns.rows)
+        visit(batch.start, &mut columns.batch)
     })
 }
 
@@ -154,10 +109,7 @@ impl Laplace {
         let point = model.point_estimate()?;
         let aside = match (prior, model.unseen_rows_of(data)) {
             (PriorPrecision::Fixed(precision), _) => {
-                require!(
-                    precision.is_finite() && precision > 0.0,
-                    "a prior precision must be positive, not {precision}"
-                );
+                Gaussian::check_prior(precision)?;
                 None
             }
             (PriorPrecision::Validation(unseen), _) => {
@@ -177,9 +129,9 @@ impl Laplace {
         check_indices(&indices, &point)?;
         let mut subnetwork = Subnetwork::new(device, point, indices, data)?;
 
-        let mut sweep = Sweep::new(&subnetwork.point);
+        let mut sweep = Sweep::new(&subnetwork.point.likelihood, subnetwork.point.outputs());
         match prior {
-            PriorPrecision::Validation(unseen) => sweep.add(device, &subnetwork, unseen)?,
+            PriorPrecision::Validation(unseen) => sweep.add_data(device, &subnetwork, unseen)?,
             PriorPrecision::Automatic => sweep.add_refits(device, model, data, choose)?,
             PriorPrecision::Fixed(_) | PriorPrecision::MarginalLikelihood => {}
         }
@@ -187,9 +139,7 @@ impl Laplace {
         let prior_precision = match prior {
             PriorPrecision::Fixed(precision) => precision,
             PriorPrecision::MarginalLikelihood => subnetwork.most_likely_precision()?,
-            _ if sweep.rows() == 0 => {
-                harmless(device, &subnetwork, data, subnetwork.most_likely_precision()?)?
-            }
+            _ if sweep.rows() == 0 => subnetwork.harmless_precision(device, data)?,
             _ => {
                 let (precision, calibration) = sweep.best(subnetwork.most_likely_precision()?);
                 match calibration {
@@ -200,13 +150,12 @@ impl Laplace {
             }
         };
 
-        let Subnetwork { mut point, indices, curvature: mut precision } = subnetwork;
+        let Subnetwork { mut point, indices, curvature } = subnetwork;
         if let Some(provenance) = &mut point.provenance {
             provenance.unseen = None;
         }
-        (0..indices.len()).for_each(|i| precision[(i, i)] += prior_precision);
-        let factor = precision.llt(Side::Lower).map_err(failed)?.L().to_owned();
-        Ok(Self { point, indices, prior_precision, temperature, unseen_rows: sweep.rows(), factor })
+        let gaussian = Gaussian::new(&curvature, prior_precision, temperature)?;
+        Ok(Self { point, indices, prior_precision, unseen_rows: sweep.rows(), gaussian })
     }
 
     /// The rows, unseen by the network, on which this fit chose its prior. A file does not keep it.
@@ -216,7 +165,7 @@ impl Laplace {
 
     /// What a classifier's logits are divided by, after their variance has been taken into account.
     pub fn temperature(&self) -> f64 {
-        self.temperature
+        self.gaussian.temperature()
     }
 
     /// The network that it is centred on.
@@ -236,13 +185,9 @@ impl Laplace {
 
     /// The posterior's precision, row by row.
     pub fn precision(&self) -> Vec<f64> {
-        (&self.factor * self.factor.transpose())
-            .col_iter()
-            .flat_map(|col| col.iter().copied())
-            .collect()
+        self.gaussian.precision()
     }
 
-    /// Variances and entropies come from samples of the logits, whatever the link.
     pub(super) fn predict(
         &self,
         device: &Device,
@@ -250,58 +195,11 @@ impl Laplace {
         options: PredictOptions,
     ) -> Result<Prediction> {
         let point = &self.point;
-        let width = self.point.outputs();
-        let loss = self.point.likelihood.loss();
-        let samples = if loss == Loss::SquaredError { 0 } else { options.samples };
-        let mut marginal = mixture_of(point, data)?;
-        let mut sampled = mixture_of(point, data)?;
-        let mut xi = vec![0.0; width];
-        let mut logits = vec![0.0; width];
-        linearise(device, point, &self.indices, data, |first, outputs, rows| {
-            solve_lower_triangular_in_place(self.factor.as_ref(), rows.as_mut(), Par::Seq);
-            for (index, outputs) in outputs.chunks(width).enumerate() {
-                let whitened = rows.subcols(index * width, width);
-                let example = first + index;
-                let variances: Vec<_> =
-                    whitened.col_iter().map(|col| col.squared_norm_l2()).collect();
-                if loss == Loss::SquaredError {
-                    marginal.add(example, outputs, Some(&variances));
-                } else {
-                    let logits = probit(outputs, &variances).map(|logit| logit / self.temperature);
-                    marginal.add(example, &Vec::from_iter(logits), None);
-                }
-                if samples == 0 {
-                    continue;
-                }
-                let root = root((whitened.transpose() * whitened).as_ref())?;
-                let mut random = Xoshiro256PlusPlus::seed_from_u64(
-                    Purpose::Prediction.key(options.seed, example as u64),
-                );
-                for _ in 0..samples {
-                    xi.fill_with(|| StandardNormal.sample(&mut random));
-                    for (i, (logit, &mean)) in logits.iter_mut().zip(outputs).enumerate() {
-                        let noise: f64 = root.row(i).iter().zip(&xi).map(|(r, xi)| r * xi).sum();
-                        *logit = (f64::from(mean) + noise) / self.temperature;
-                    }
-                    sampled.add(example, &logits, None);
-                }
-            }
-            Ok(())
-        })?;
-        if samples == 0 {
-            return marginal.finish();
-        }
-        let mut prediction = sampled.finish()?;
-        if options.link == Link::Probit {
-            let marginal = marginal.finish()?;
-            prediction.mean = marginal.mean;
-            prediction.entropy = marginal.entropy;
-            prediction.log_likelihood = marginal.log_likelihood;
-            for (part, whole) in prediction.mutual_information.iter_mut().zip(&prediction.entropy) {
-                *part = part.min(*whole);
-            }
-        }
-        Ok(prediction)
+        let preprocessing = point.preprocessing.as_ref();
+        let mixture = Mixture::for_data(data, point.outputs(), &point.likelihood, preprocessing)?;
+        let mut predictor = Predictor::new(&self.gaussian, mixture, options);
+        linearise(device, point, &self.indices, data, |first, batch| predictor.add(first, batch))?;
+        predictor.finish()
     }
 
     /// Saves it atomically, for [`Model::load`](super::Model::load).
@@ -309,13 +207,10 @@ impl Laplace {
         let mut file = ModelFile::of(self.point.clone(), path.as_ref())?;
         file.metadata.posterior = Some(PosteriorKind::Laplace {
             prior_precision: self.prior_precision,
-            temperature: Some(self.temperature),
+            temperature: Some(self.temperature()),
         });
         file.insert_indices("posterior.indices".into(), &self.indices);
-        let lower: Vec<_> = (0..self.indices.len())
-            .flat_map(|j| &self.factor.col_as_slice(j)[j..])
-            .copied()
-            .collect();
+        let lower = self.gaussian.packed_factor();
         file.tensors.insert("posterior.factor".into(), (vec![lower.len()], Values::F64(lower)));
         file.write()
     }
@@ -325,40 +220,15 @@ impl Laplace {
         prior_precision: f64,
         temperature: f64,
     ) -> Result<Self> {
-        if temperature <= 0.0 {
-            return Err(file.problem("its temperature is not positive"));
-        }
         let point = file.take_model()?.point_estimate()?;
         let indices = file.take_indices("posterior.indices")?;
         check_indices(&indices, &point).map_err(|error| file.problem(error))?;
-        let size = indices.len();
-        let factor = match file.tensors.remove("posterior.factor") {
-            Some((_, Values::F64(lower))) if lower.len() == size * (size + 1) / 2 => {
-                Some(Mat::from_fn(size, size, |i, j| {
-                    if i < j { 0.0 } else { lower[j * (2 * size - j - 1) / 2 + i] }
-                }))
-            }
-            _ => None,
+        let lower = match file.tensors.remove("posterior.factor") {
+            Some((_, Values::F64(lower))) => lower,
+            _ => Vec::new(),
         };
-        let factor = factor
-            .filter(|factor| factor.is_all_finite() && (0..size).all(|i| factor[(i, i)] > 0.0));
-        let factor = factor.ok_or_else(|| {
-            file.problem(format!("`posterior.factor` is not a Cholesky factor for {size} weights"))
-        })?;
-        Ok(Self { point, indices, prior_precision, temperature, unseen_rows: 0, factor })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn samples_have_the_covariance_and_not_that_of_the_transposed_factor() {
-        for correlation in [0.9, 1.0] {
-            let covariance = faer::mat![[1.0, correlation], [correlation, 1.0]];
-            let root = root(covariance.as_ref()).unwrap();
-            assert!((&root * root.transpose() - covariance).norm_max() < 1e-12);
-        }
+        let gaussian = Gaussian::from_packed_factor(indices.len(), &lower, temperature)
+            .map_err(|error| file.problem(error))?;
+        Ok(Self { point, indices, prior_precision, unseen_rows: 0, gaussian })
     }
 }

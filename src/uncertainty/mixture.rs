@@ -48,8 +48,9 @@ struct Component {
     log_likelihood: f64,
 }
 
-/// An equal mixture for each example, in constant memory.
-pub(super) struct Mixture {
+/// Gathers samples of a network's outputs into a [`Prediction`], in constant memory.
+#[derive(Clone)]
+pub struct Mixture {
     /// Until the end, all but the means are sums.
     sums: Prediction,
     counts: Vec<u32>,
@@ -60,7 +61,42 @@ pub(super) struct Mixture {
 }
 
 impl Mixture {
-    pub(super) fn new(
+    /// An empty one, for a network of any framework. The targets are in the outputs' units.
+    pub fn new(
+        examples: usize,
+        outputs: usize,
+        likelihood: &Likelihood,
+        targets: Targets,
+    ) -> Result<Self> {
+        require!(outputs > 0, "a prediction needs an output");
+        likelihood.check(outputs)?;
+        Self::for_data(&Dataset::of_targets(examples, targets)?, outputs, likelihood, None)
+    }
+
+    /// The outputs of one example.
+    pub fn outputs(&self) -> usize {
+        self.sums.outputs
+    }
+
+    #[cfg(feature = "laplace")]
+    pub(super) fn loss(&self) -> Loss {
+        self.sums.loss
+    }
+
+    pub(super) fn check_values(&self, values: usize) -> Result<()> {
+        let expected = self.sums.mean.len();
+        require!(values == expected, "a sample has {values} values, but the examples {expected}");
+        Ok(())
+    }
+
+    /// Adds one sample of the raw outputs, with a row for each example.
+    pub fn add_sample(&mut self, outputs: &[f32]) -> Result<()> {
+        self.check_values(outputs.len())?;
+        self.add_rows(0..self.counts.len(), outputs);
+        Ok(())
+    }
+
+    pub(super) fn for_data(
         data: &Dataset,
         outputs: usize,
         likelihood: &Likelihood,
@@ -211,7 +247,8 @@ impl Mixture {
         }
     }
 
-    pub(super) fn finish(self) -> Result<Prediction> {
+    /// The prediction. It fails if an output was not finite.
+    pub fn finish(self) -> Result<Prediction> {
         let mut prediction = self.sums;
         for (example, count) in self.counts.into_iter().map(f64::from).enumerate() {
             let mut entropy = 0.0;

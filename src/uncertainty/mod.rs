@@ -24,6 +24,8 @@ mod hmc;
 mod jacobian;
 #[cfg(feature = "laplace")]
 mod laplace;
+#[cfg(feature = "laplace")]
+pub mod linearised;
 mod metrics;
 mod mixture;
 mod model;
@@ -41,6 +43,7 @@ pub use hmc::{Draws, HmcConfig, HmcReport};
 #[cfg(feature = "laplace")]
 pub use laplace::{Laplace, LaplaceConfig};
 pub use metrics::{Bin, Metrics};
+pub use mixture::Mixture;
 pub use model::{Link, MAX_SAMPLES, Model, PredictOptions};
 #[cfg(feature = "laplace")]
 pub use precision::PriorPrecision;

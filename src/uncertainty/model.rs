@@ -146,7 +146,7 @@ impl Model {
 
     fn mixture(&self, data: &Dataset) -> Result<Mixture> {
         self.network().map_or(Ok(()), Snapshot::check)?;
-        Mixture::new(data, self.outputs(), self.likelihood(), self.preprocessing())
+        Mixture::for_data(data, self.outputs(), self.likelihood(), self.preprocessing())
     }
 
     /// Predicts for raw examples, whose targets may be [unknown](crate::data::Targets::Unknown).

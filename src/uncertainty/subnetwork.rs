@@ -1,15 +1,10 @@
 //! Choosing the weights of a subnetwork.
 
 use super::curvature;
-use crate::error::require;
+use super::linearised::merit::{self, Swag};
 use crate::nn::{Likelihood, Parameters, Snapshot, Spec};
 use crate::optim::RateSchedule;
-use crate::reference::formulas::log_alpha;
-use crate::running::Running;
 use crate::{Dataset, Device, Result, Rule, Sequential, TrainConfig, Trainer};
-
-const SWAG_ITERATES: u64 = 40;
-const STEPS_BETWEEN_ITERATES: u64 = 50;
 
 /// Which weights get a posterior.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,23 +36,13 @@ impl Selection {
     ) -> Result<Vec<u32>> {
         let point = model.point_estimate()?;
         let values = point.flat();
-        require!(
-            u32::try_from(values.len()).is_ok(),
-            "a subnetwork's model can have at most 2^32 parameters"
-        );
         let magnitudes = || values.iter().map(|value| f64::from(value.abs()));
         // A weight that does not qualify has NaN.
         let merits: Vec<f64> = match self {
-            // A weight with no curvature has the largest variance of all, but adds none to any output.
-            // So those below the prior's come last, the most curved first.
-            Self::Variance => curvature::diagonal(device, &point, data)?
-                .into_iter()
-                .map(
-                    |curvature| {
-                        if curvature >= 1.0 { curvature.recip() } else { -curvature.recip() }
-                    },
-                )
-                .collect(),
+            Self::Variance => {
+                let diagonal = curvature::diagonal(device, &point, data)?;
+                diagonal.into_iter().map(merit::of_curvature).collect()
+            }
             Self::Swag => swag(device, point, data, seed)?,
             Self::Magnitude => magnitudes().collect(),
             Self::LastLayer => {
@@ -71,20 +56,7 @@ impl Selection {
                 model.layers.iter().flat_map(|(spec, layer)| certainties(spec, layer)).collect()
             }
         };
-        let mut order: Vec<_> =
-            (0..values.len() as u32).filter(|&at| !merits[at as usize].is_nan()).collect();
-        require!(
-            !order.is_empty(),
-            "no weight qualifies: only a model of Sparse VD has kept weights"
-        );
-        if size < order.len() {
-            order.select_nth_unstable_by(size, |&a, &b| {
-                merits[b as usize].total_cmp(&merits[a as usize]).then(a.cmp(&b))
-            });
-            order.truncate(size);
-            order.sort_unstable();
-        }
-        Ok(order)
+        merit::best(&merits, size)
     }
 }
 
@@ -93,9 +65,7 @@ fn certainties(spec: &Spec, parameters: &Parameters) -> Vec<f64> {
     let mut merits = vec![f64::NAN; spec.flat_len()];
     if let Some(log_sigma2) = parameters.spread.as_ref().filter(|_| spec.method.meaning().prunes) {
         for (place, theta) in parameters.masked(spec).into_iter().enumerate() {
-            if theta != 0.0 {
-                merits[place] = -log_alpha(theta.into(), log_sigma2[place].into());
-            }
+            merits[place] = merit::of_survivor(theta, log_sigma2[place]);
         }
     }
     merits
@@ -111,21 +81,21 @@ fn swag(device: &Device, mut model: Snapshot, data: &Dataset, seed: u64) -> Resu
     let batch_size = data.examples().div_ceil(4).min(100);
     let steps_per_epoch = data.examples().div_ceil(batch_size) as u64;
     let config = TrainConfig {
-        epochs: (SWAG_ITERATES * STEPS_BETWEEN_ITERATES).div_ceil(steps_per_epoch),
+        epochs: (Swag::ITERATES * Swag::STEPS_BETWEEN).div_ceil(steps_per_epoch),
         batch_size,
-        learning_rate: 0.003,
+        learning_rate: Swag::RATE,
         schedule: RateSchedule::Constant,
-        rule: Rule::Sgd { momentum: 0.9 },
+        rule: Rule::Sgd { momentum: Swag::MOMENTUM },
         seed,
         ..TrainConfig::default()
     };
     let mut trainer = Trainer::new(Sequential::from_snapshot(device, &model)?, data, config)?;
-    let mut walk = Running::default();
-    for _ in 0..SWAG_ITERATES {
-        for _ in 0..STEPS_BETWEEN_ITERATES {
+    let mut walk = Swag::default();
+    for _ in 0..Swag::ITERATES {
+        for _ in 0..Swag::STEPS_BETWEEN {
             trainer.step()?;
         }
         walk.add(&trainer.snapshot()?.flat());
     }
-    trainer.report().map(|_| walk.variances().collect())
+    trainer.report().map(|_| walk.merits())
 }

@@ -117,7 +117,7 @@ fn weight_passes() -> Result<()> {
     let (mut w, mut s) = (zeros(DType::Bf16)?, zeros(DType::Bf16)?);
     let mask = Some(Threshold::default());
     let posterior = Posterior::free(theta[0].view(), log_sigma2[0].view());
-    let divergence = Divergence { posterior, prior: Prior::LogUniform, factor: 1.0 };
+    let divergence = Divergence { posterior, prior: Prior::LogUniform, centre: None, factor: 1.0 };
 
     let operands = Operands { w: w.view_mut(), s: s.view_mut() };
     device.prepare(Prepare { posterior, mask, operands })?;

@@ -105,11 +105,18 @@ impl AdamStep {
         Self { live, ..Self::new(betas, epsilon, weight_decay, 0, 1.0, 1.0) }
     }
 
-    /// Steps any tensor.
+    /// Steps any tensor. No value ends above the `ceiling`.
     ///
     /// # Safety
     /// The [package's promise](crate).
-    unsafe fn on_tensor(&self, py: Python<'_>, place: Place, tensor: AdamTensor) -> Result<()> {
+    unsafe fn on_tensor(
+        &self,
+        py: Python<'_>,
+        place: Place,
+        tensor: AdamTensor,
+        decays: bool,
+        ceiling: f32,
+    ) -> Result<()> {
         py.detach(|| {
             // SAFETY: the caller's promise.
             let device = unsafe { place.stepping_device(self.live) }?;
@@ -118,7 +125,8 @@ impl AdamStep {
                 // SAFETY: the caller's promise.
                 let (parameter, gradient) = unsafe { row.views(&device, [1, row.value.len]) }?;
                 device.update(Update {
-                    weight_decay: self.weight_decay,
+                    weight_decay: if decays { self.weight_decay } else { 0.0 },
+                    ceiling,
                     ..Update::plain(parameter, gradient.view(), self.step)
                 })?;
             }

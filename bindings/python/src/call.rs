@@ -28,6 +28,29 @@ impl Noise {
     }
 }
 
+impl Noise {
+    /// # Safety
+    /// As for [`Place::device`], with the key as the salt.
+    pub unsafe fn device(self, place: Place) -> Result<Device> {
+        // SAFETY: the caller's promise.
+        unsafe { place.device(Some(self.key_address)) }
+    }
+
+    /// # Safety
+    /// On the CPU, the key must be readable.
+    pub unsafe fn sampling(self, place: Place, estimator: Estimator) -> Sampling {
+        let Self { key_address, draw, row_offset } = self;
+        let salt = match place {
+            // SAFETY: the caller's promise.
+            Place::Cpu { .. } => unsafe { *(key_address.get() as *const u64) },
+            // Its kernels read the key themselves.
+            Place::Gpu { .. } => 0,
+        };
+        let draw = Draw { seed: 0, index: draw, row_offset };
+        Sampling { estimator, draw, layer: 0, salt }
+    }
+}
+
 /// With no noise it is a pass of the mean.
 #[pyclass(frozen)]
 pub struct Call {
@@ -64,14 +87,7 @@ impl Call {
     /// # Safety
     /// On the CPU, the noise's key must be readable.
     pub unsafe fn sampling(&self, estimator: Estimator) -> Option<Sampling> {
-        let Noise { key_address, draw, row_offset } = self.noise?;
-        let salt = match self.place {
-            // SAFETY: the caller's promise.
-            Place::Cpu { .. } => unsafe { *(key_address.get() as *const u64) },
-            // Its kernels read the key themselves.
-            Place::Gpu { .. } => 0,
-        };
-        let draw = Draw { seed: 0, index: draw, row_offset };
-        Some(Sampling { estimator, draw, layer: 0, salt })
+        // SAFETY: the caller's promise.
+        self.noise.map(|noise| unsafe { noise.sampling(self.place, estimator) })
     }
 }

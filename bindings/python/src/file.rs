@@ -8,7 +8,7 @@ use pyo3::types::PyByteArray;
 use sparse_vd::io::{ModelFile, Values};
 
 use crate::Result;
-use crate::memory::Flat;
+use crate::memory::{Flat, to_bytes};
 
 /// f32 values in host memory.
 #[pyclass(frozen, from_py_object)]
@@ -36,12 +36,8 @@ pub unsafe fn file_of(path: PathBuf, metadata: &str, tensors: Tensors) -> Result
     let mut file =
         ModelFile { path, metadata: serde_json::from_str(metadata)?, ..ModelFile::default() };
     for (name, HostTensor { dimensions, values }) in tensors {
-        let values = if values.len == 0 {
-            &[]
-        } else {
-            // SAFETY: the caller's promise.
-            unsafe { std::slice::from_raw_parts(values.address as *const f32, values.len) }
-        };
+        // SAFETY: the caller's promise.
+        let values = unsafe { values.as_slice::<f32>() };
         file.tensors.insert(name, (dimensions, Values::F32(values.into())));
     }
     Ok(file)
@@ -78,8 +74,7 @@ pub fn load(py: Python<'_>, path: PathBuf) -> Result<Loaded> {
         file.clone().take_model()?;
         for (name, (_, values)) in &file.tensors {
             if let Values::F32(values) = values {
-                let bytes = PyByteArray::new(py, bytemuck::cast_slice(values));
-                tensors.insert(name.clone(), bytes.unbind());
+                tensors.insert(name.clone(), to_bytes(py, values).unbind());
             }
         }
     }

@@ -2,10 +2,10 @@
 
 use pyo3::prelude::*;
 use serde::Deserialize;
-use sparse_vd::nn::{Backward, NoiseSource, Parameters, Pass, Sharing, Target};
-use sparse_vd::ops::{Convert, ImageLayout, Kl, Operands, Posterior, Prepare};
+use sparse_vd::nn::{Backward, Centres, NoiseSource, Parameters, Pass, Sharing, Target};
+use sparse_vd::ops::{ImageLayout, Kl, Operands, Posterior, Prepare, PrepareBackward};
 use sparse_vd::tensor::{ALIGNMENT, WorkspaceSize};
-use sparse_vd::{Activation, DType, Device, Estimator, Spec, View, ViewMut};
+use sparse_vd::{Activation, DType, Device, Error, Estimator, Spec, View, ViewMut};
 
 use crate::Result;
 use crate::call::Call;
@@ -93,6 +93,26 @@ impl Layer {
         })
     }
 
+    /// # Safety
+    /// As for [`Matrix::view`].
+    unsafe fn posterior<'a>(&self, device: &'a Device, given: &[Flat]) -> Result<Posterior<'a>> {
+        // SAFETY: the caller's promise.
+        let posterior = self.spec.posterior(unsafe { self.views(device, given) }?);
+        Ok(posterior.ok_or_else(|| Error::Invalid("the layer's weights have no noise".into()))?)
+    }
+
+    /// From those of the weights and of the bias, as far as they are given.
+    ///
+    /// # Safety
+    /// As for [`Matrix::view`].
+    unsafe fn centres<'a>(&self, device: &'a Device, given: &[Flat]) -> Result<Centres<'a>> {
+        // SAFETY: the caller's promise.
+        let view = |flat: &Flat, shape| unsafe { flat.shaped(shape)?.view(device, DType::F32) };
+        let theta = given.first().map(|flat| view(flat, self.spec.weights()));
+        let bias = given.get(1).map(|flat| view(flat, [1, self.spec.out_channels()]));
+        Ok(Centres { theta: theta.transpose()?, bias: bias.transpose()? })
+    }
+
     /// An empty gradient is one that will not be written.
     ///
     /// # Safety
@@ -174,6 +194,17 @@ impl Layer {
     }
 
     #[getter]
+    fn masks_inputs(&self) -> bool {
+        self.spec.method.meaning().masks_inputs()
+    }
+
+    /// The most that an optimiser lets a spread be.
+    #[getter]
+    fn spread_ceiling(&self) -> f32 {
+        self.spec.method.meaning().spread.map_or(f32::INFINITY, |spread| spread.ceiling)
+    }
+
+    #[getter]
     fn prunes(&self) -> bool {
         self.spec.method.meaning().prunes
     }
@@ -238,31 +269,64 @@ impl Layer {
         })
     }
 
-    /// Writes the weights of the mean. `room` is as large, and is overwritten.
+    /// Writes the input as dropout leaves it.
     ///
     /// # Safety
     /// The [package's promise](crate).
-    unsafe fn mask(
+    unsafe fn mask_input(&self, call: &Call, masked: Matrix) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let device = call.device()?;
+            let masked = masked.view_mut(&device, device.precision().dtype())?;
+            Ok(self.pass(&device, call)?.mask_input(masked)?)
+        }
+    }
+
+    /// Writes the masked means `w` and the variances `s` of a sample, or of the mean.
+    ///
+    /// # Safety
+    /// The [package's promise](crate).
+    unsafe fn operands(
         &self,
         place: Place,
         parameters: Vec<Flat>,
-        masked: Flat,
-        room: Flat,
+        is_sampled: bool,
+        w: Flat,
+        s: Flat,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             let device = place.device(None)?;
-            let parameters = self.views(&device, &parameters)?;
-            let theta = parameters.theta;
-            let w = masked.shaped(theta.shape())?.view_mut(&device, DType::F32)?;
-            let Some((mask, spread)) = self.spec.mask(false).zip(parameters.spread) else {
-                return Ok(device.convert(Convert { from: theta, to: w })?);
-            };
-            let s = room.shaped(theta.shape())?.view_mut(&device, DType::F32)?;
+            let out = |flat: Flat| flat.shaped(self.spec.weights())?.view_mut(&device, DType::F32);
             Ok(device.prepare(Prepare {
-                posterior: Posterior::free(theta, spread),
-                mask: Some(mask),
-                operands: Operands { w, s },
+                posterior: self.posterior(&device, &parameters)?,
+                mask: self.spec.mask(is_sampled),
+                operands: Operands { w: out(w)?, s: out(s)? },
+            })?)
+        }
+    }
+
+    /// Turns their gradients into the parameters', in place.
+    ///
+    /// # Safety
+    /// The [package's promise](crate).
+    unsafe fn operands_backward(
+        &self,
+        place: Place,
+        parameters: Vec<Flat>,
+        is_sampled: bool,
+        dw: Flat,
+        ds: Flat,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let device = place.device(None)?;
+            let out = |flat: Flat| flat.shaped(self.spec.weights())?.view_mut(&device, DType::F32);
+            Ok(device.prepare_backward(PrepareBackward {
+                posterior: self.posterior(&device, &parameters)?,
+                mask: self.spec.mask(is_sampled),
+                d_theta: out(dw)?,
+                d_spread: out(ds)?,
             })?)
         }
     }
@@ -286,6 +350,7 @@ impl Layer {
         py: Python<'_>,
         place: Place,
         parameters: Vec<Flat>,
+        centres: Vec<Flat>,
         workspace: Flat,
         totals: Flat,
     ) -> Result<()> {
@@ -294,7 +359,9 @@ impl Layer {
             let device = place.device(None)?;
             let workspace = workspace.shaped(Kl::WORKSPACE)?.view_mut(&device, DType::F64)?;
             let totals = totals.shaped(self.spec.kl_totals())?.view_mut(&device, DType::F64)?;
-            Ok(self.spec.kl(&device, self.views(&device, &parameters)?, workspace, totals)?)
+            let parameters = self.views(&device, &parameters)?;
+            let centres = self.centres(&device, &centres)?;
+            Ok(self.spec.kl_around(&device, parameters, centres, workspace, totals)?)
         })
     }
 
@@ -305,6 +372,7 @@ impl Layer {
         py: Python<'_>,
         place: Place,
         parameters: Vec<Flat>,
+        centres: Vec<Flat>,
         factor: f32,
         gradients: Vec<Flat>,
     ) -> Result<()> {
@@ -313,7 +381,10 @@ impl Layer {
             let device = place.device(None)?;
             let parameters = self.views(&device, &parameters)?;
             let gradients = self.gradients(&device, &gradients)?;
-            Ok(self.spec.kl_backward(&device, parameters, factor, gradients, false)?)
+            let centres = self.centres(&device, &centres)?;
+            Ok(self
+                .spec
+                .kl_backward_around(&device, parameters, centres, factor, gradients, false)?)
         })
     }
 }

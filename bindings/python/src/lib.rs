@@ -8,17 +8,26 @@
 
 mod adam;
 mod call;
+mod draws;
 mod file;
+mod laplace;
 mod layer;
 mod memory;
+mod merit;
 mod outline;
 mod place;
+mod prediction;
 mod pruned;
+mod schedule;
 mod sparse_layer;
+mod state;
 
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use sparse_vd::nn::{Pruning, SPREAD_LIMIT};
+use sparse_vd::ops::CountKept;
+use sparse_vd::optim::Sparsity;
+use sparse_vd::uncertainty::MAX_SAMPLES;
 use sparse_vd::{Error, Estimator, Method, Threshold};
 
 /// A library error, on its way to becoming an exception.
@@ -71,6 +80,13 @@ fn defaults() -> String {
         "pruning": Pruning::default(),
         "threshold_limit": Threshold::LIMIT,
         "spread_limit": SPREAD_LIMIT,
+        "sample_limit": MAX_SAMPLES,
+        "thresholds_at_once": CountKept::THRESHOLDS,
+        "fine_tuning": {
+            "kl_weight": Sparsity::FINE_TUNING_KL_WEIGHT,
+            "spread": Sparsity::FINE_TUNING_SPREAD,
+            "spread_rate": Sparsity::FINE_TUNING_SPREAD_RATE,
+        },
     });
     defaults.to_string()
 }
@@ -82,12 +98,18 @@ mod _native {
         adam::{AdamStep, AdamTensor},
         call::{Call, Noise},
         defaults,
+        draws::Normal,
         file::{HostTensor, Loaded, load, save},
+        laplace::{Curvature, Gaussian, Linearised, Sampling, Sweep, hessian_roots},
         layer::{BackwardMemory, Layer, ParameterFacts, WorkspaceBytes, Workspaces},
         memory::{Flat, Matrix},
+        merit::{Swag, best_merits, merits_of_curvatures, merits_of_survivors},
         outline::{Architecture, Outline},
         place::{Place, Precision, workspace_bytes},
+        prediction::{Mixture, Prediction, Targets},
         pruned::Pruned,
+        schedule::{Schedule, count_kept, prune_groups, warm_up},
         sparse_layer::{SparseWeights, is_best_sparse_on_a_cpu, most_sparse_sites_on_a_gpu},
+        state::{State, save_state, stored_bytes},
     };
 }

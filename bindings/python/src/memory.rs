@@ -1,6 +1,8 @@
 //! The caller's memory, which arrives as addresses.
 
+use bytemuck::Pod;
 use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
 use sparse_vd::tensor::{ALIGNMENT, Layout};
 use sparse_vd::{DType, Device, Error, MAX_DIMENSION, View, ViewMut};
 
@@ -57,6 +59,26 @@ impl Flat {
     pub fn as_workspace(self) -> Matrix {
         Matrix::packed(self.address, self.len / ALIGNMENT, ALIGNMENT)
     }
+
+    /// # Safety
+    /// It must hold values of this type in host memory, which nothing changes while the slice lives.
+    pub unsafe fn as_slice<'a, T>(self) -> &'a [T] {
+        if self.len == 0 {
+            return &[];
+        }
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.address as *const T, self.len) }
+    }
+
+    /// # Safety
+    /// As for [`as_slice`](Self::as_slice), and nothing else may read them either.
+    pub unsafe fn as_mut_slice<'a, T>(self) -> &'a mut [T] {
+        if self.len == 0 {
+            return &mut [];
+        }
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut T, self.len) }
+    }
 }
 
 impl Matrix {
@@ -96,4 +118,9 @@ impl Matrix {
         // SAFETY: the caller's promise.
         Ok(unsafe { ViewMut::from_layout(self.layout(device, dtype)?) })
     }
+}
+
+/// A copy that `torch.frombuffer` takes.
+pub fn to_bytes<'py, T: Pod>(py: Python<'py>, values: &[T]) -> Bound<'py, PyByteArray> {
+    PyByteArray::new(py, bytemuck::cast_slice(values))
 }

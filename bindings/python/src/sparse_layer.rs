@@ -1,7 +1,7 @@
 //! One pruned layer, whose weights lie in the caller's tensors.
 
 use pyo3::prelude::*;
-use sparse_vd::ops::{Convolution, SparseForward, SparseLayer};
+use sparse_vd::ops::{SparseForward, SparseLayer};
 use sparse_vd::{DType, MAX_DIMENSION, sparse};
 
 use crate::Result;
@@ -49,13 +49,12 @@ impl SparseWeights {
         scratch: Option<Matrix>,
     ) -> Result<()> {
         let spec = &layer.spec;
-        let as_convolution = Convolution::linear(spec.depth(), spec.out_channels());
         // SAFETY: the caller's promise.
         py.detach(|| unsafe {
             let device = place.device(None)?.with_layout(layer.layout());
             let row = |flat: Flat, dtype| flat.shaped([1, flat.len])?.view(&device, dtype);
             let layer = SparseLayer {
-                convolution: spec.convolution().unwrap_or(as_convolution),
+                convolution: spec.as_convolution(),
                 offsets: row(self.offsets, DType::U32)?,
                 columns: row(self.columns, DType::U32)?,
                 values: row(self.values, DType::F32)?,

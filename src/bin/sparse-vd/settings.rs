@@ -5,14 +5,14 @@ use std::path::PathBuf;
 
 use clap::{Args, value_parser};
 use sparse_vd::nn::{Regulariser, Snapshot};
-use sparse_vd::optim::RateSchedule;
+use sparse_vd::optim::{RateSchedule, Sparsity};
 use sparse_vd::tuning::{Open, Plan};
 use sparse_vd::{Dataset, Device, Estimator, Method, Sequential, TrainConfig, Trainer};
 
 use crate::network::Network;
 use crate::outcome::{Outcome, misuse};
 use crate::splits::{Parts, Splits};
-use crate::values::{fraction, kl_weight, not_negative, positive};
+use crate::values::{fraction, kl_weight, not_negative, pattern, positive, sparsity};
 
 #[derive(Debug, Args)]
 pub struct Train {
@@ -39,7 +39,13 @@ pub struct Train {
     /// How the learning rate changes [default: linear]
     #[arg(long)]
     pub schedule: Option<RateSchedule>,
-    /// The KL's weight after its warm-up; more prunes harder [default: 1]
+    /// End with this fraction of the weights pruned, such as 0.99
+    #[arg(long, value_name = "FRACTION", value_parser = sparsity)]
+    pub sparsity: Option<Sparsity>,
+    /// End with two of each four weights pruned, as sparse tensor cores need
+    #[arg(long, value_parser = pattern(), conflicts_with = "sparsity")]
+    pub pattern: Option<Sparsity>,
+    /// The KL's weight after its warm-up; more prunes harder [default: 1; with --sparsity, 0.5]
     #[arg(long, value_parser = kl_weight)]
     pub kl_weight: Option<f64>,
     /// The share of the run over which the KL's weight rises; less prunes harder [default: 0.4;
@@ -81,6 +87,9 @@ impl Train {
         let prunes = self.network.method.unwrap_or_default().meaning().prunes;
         if let Some(architecture) = self.network.model.as_ref().filter(|_| prunes) {
             default = default.for_architecture(architecture, train.examples());
+        }
+        if let Some(sparsity) = self.sparsity.or(self.pattern) {
+            default = default.with_sparsity(sparsity);
         }
         default.warm_up.ramp.fraction = self.warm_up.unwrap_or(default.warm_up.ramp.fraction);
         TrainConfig {
@@ -154,6 +163,8 @@ impl Train {
         same("schedule", self.schedule, config.schedule)?;
         same("kl-weight", self.kl_weight, config.kl_weight)?;
         same("warm-up", self.warm_up, config.warm_up.ramp.fraction)?;
+        same("sparsity", self.sparsity.map(Some), config.sparsity)?;
+        same("pattern", self.pattern.map(Some), config.sparsity)?;
         same("seed", self.seed, config.seed)?;
         same("weight-decay", self.weight_decay, config.weight_decay)?;
         Ok(same("no-compact", self.no_compact.then_some(true), !config.compact)?)

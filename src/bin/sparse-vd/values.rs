@@ -2,7 +2,7 @@
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use sparse_vd::ops::MAX_RATE;
-use sparse_vd::optim::MAX_KL_WEIGHT;
+use sparse_vd::optim::{MAX_KL_WEIGHT, Sparsity};
 use sparse_vd::{Method, Threshold};
 
 fn number(text: &str, expected: &str, valid: impl Fn(f64) -> bool) -> Result<f64, String> {
@@ -41,6 +41,15 @@ pub fn threshold(text: &str) -> Result<Threshold, String> {
 
 pub fn share(text: &str) -> Result<f64, String> {
     number(text, "a number from 0 to 1", |value| (0.0..=1.0).contains(&value))
+}
+
+pub fn sparsity(text: &str) -> Result<Sparsity, String> {
+    let expected = "a fraction from 0 to below 1, such as 0.9";
+    number(text, expected, |value| (0.0..1.0).contains(&value)).map(Sparsity::Fraction)
+}
+
+pub fn pattern() -> impl TypedValueParser<Value = Sparsity> {
+    PossibleValuesParser::new(["2:4"]).map(|_| Sparsity::TwoOfFour)
 }
 
 /// A method by its name, with its default settings.

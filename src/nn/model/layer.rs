@@ -7,7 +7,7 @@ use crate::nn::stages::operands::Prepared;
 use crate::nn::stages::{Stages, Target, larger};
 use crate::nn::step::NextOperands;
 use crate::nn::{Backward, Draw, Estimator, LayerStep, Parameters, Pass, Pruning, Sampling, Spec};
-use crate::ops::{BackwardUpdate, ImageLayout, Kl, Parameter, PosteriorStep};
+use crate::ops::{BackwardUpdate, ImageLayout, Kl, Parameter, PosteriorStep, PruneGroups};
 use crate::{Activation, DType, Device, Error, Result, Tensor, Threshold, View, ViewMut};
 
 /// A layer's KL divergence and sparsity.
@@ -148,6 +148,20 @@ impl Layer {
         for (tensor, values) in self.parameters.as_mut().zip(values.as_ref()) {
             tensor.write(values)?;
         }
+        self.prepare()
+    }
+
+    /// Prunes this many of each four weights that differ only in their input channel.
+    pub(crate) fn prune_groups(&mut self, pruned: usize) -> Result<()> {
+        let Parameters { theta, spread: Some(log_sigma2), .. } = &mut self.parameters else {
+            return Ok(());
+        };
+        self.device.prune_groups(PruneGroups {
+            theta: theta.view_mut(),
+            log_sigma2: log_sigma2.view(),
+            stride: self.spec.as_convolution().window.taps(),
+            pruned,
+        })?;
         self.prepare()
     }
 

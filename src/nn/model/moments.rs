@@ -1,26 +1,20 @@
 //! The mean and the variance of a linear layer's product, from which many samples are cheap.
 
 use super::Layer;
-use crate::nn::Tail;
 use crate::nn::stages::bias::NoisyBias;
-use crate::ops::{Forward, Operands, Prepare, SampleOutputs, Sum};
+use crate::nn::{Moments, ProductMoments, Tail};
+use crate::ops::{Operands, Prepare, SampleOutputs};
 use crate::tensor::{Cutter, WorkspaceSize};
-use crate::{Activation, DType, Draw, Purpose, Result, Spec, Tensor, View, ViewMut};
-
-#[derive(Debug)]
-struct Normal {
-    mean: Tensor,
-    variance: Tensor,
-}
+use crate::{DType, Draw, Purpose, Result, Spec, Tensor, View, ViewMut};
 
 /// Unlike a training pass, it gives each row its own sample of a noisy bias. It works in f32.
 #[derive(Debug)]
 pub(super) struct OutputMoments {
     /// The layer's place in its model, which sets its noise apart from the others'.
     index: usize,
-    noisy_bias: Option<Normal>,
+    noisy_bias: Option<Moments<Tensor>>,
     squared_input: Tensor,
-    product: Normal,
+    product: Moments<Tensor>,
     /// The rows that have been measured.
     rows: usize,
     tail: Tail,
@@ -38,9 +32,9 @@ impl OutputMoments {
     pub(super) fn new(layer: &Layer, index: usize, rows: usize) -> Result<Self> {
         let device = layer.device();
         let spec = layer.spec();
-        let normal = |shape| -> Result<Normal> {
+        let normal = |shape| -> Result<Moments<Tensor>> {
             let mean = device.zeros(DType::F32, shape)?;
-            Ok(Normal { mean, variance: device.zeros(DType::F32, shape)? })
+            Ok(Moments { mean, variance: device.zeros(DType::F32, shape)? })
         };
         let mut noisy_bias = None;
         if let Some(stage) = NoisyBias::of(spec) {
@@ -67,21 +61,22 @@ impl OutputMoments {
     pub(super) fn measure(&mut self, layer: &mut Layer, x: View<'_>) -> Result<()> {
         layer.prepare_for(true)?;
         self.rows = x.height();
-        let device = layer.device();
         let operands = layer.operands().or_theta(layer.views().theta);
-        let multiply = |x: View<'_>, w: View<'_>, bias: Option<View<'_>>, y: &mut Tensor| {
-            let y = y.view_mut().rows(0..x.height());
-            let activation = Activation::Identity;
-            device.forward(Forward { convolution: None, x, w, bias, sample: None, activation, y })
-        };
-        let mut squares = self.squared_input.view_mut().rows(0..self.rows);
-        device.sum(Sum::product(x, x, squares.reborrow()))?;
-
         let noisy_bias = self.noisy_bias.as_ref();
-        let bias_mean = noisy_bias.map(|bias| bias.mean.view()).or(layer.views().bias);
-        let bias_variance = noisy_bias.map(|bias| bias.variance.view());
-        multiply(x, operands.w, bias_mean, &mut self.product.mean)?;
-        multiply(squares.view(), operands.s, bias_variance, &mut self.product.variance)
+        let op = ProductMoments {
+            x,
+            weights: Moments { mean: operands.w, variance: operands.s },
+            bias: Moments {
+                mean: noisy_bias.map(|bias| bias.mean.view()).or(layer.views().bias),
+                variance: noisy_bias.map(|bias| bias.variance.view()),
+            },
+            squares: self.squared_input.view_mut().rows(0..self.rows),
+            product: Moments {
+                mean: self.product.mean.view_mut().rows(0..self.rows),
+                variance: self.product.variance.view_mut().rows(0..self.rows),
+            },
+        };
+        op.measure(layer.device())
     }
 
     /// Fills `y` with the layer's outputs. Its rows go round the measured ones, each with fresh noise.

@@ -7,7 +7,7 @@ use super::shares::Shares;
 use crate::nn::{NoiseSource, Pass, Spec};
 use crate::ops::{Dropout, DropoutBackward, Mask};
 use crate::tensor::Take;
-use crate::{DType, Precision, Purpose, Result, View, ViewMut};
+use crate::{DType, Error, Precision, Purpose, Result, View, ViewMut};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::nn) struct InputMask {
@@ -23,6 +23,14 @@ pub(in crate::nn) struct MaskScratch<V> {
     /// A learned mask's op writes an input's gradient even if the caller wants none.
     unwanted_dx: Option<V>,
     shares: Option<Shares<V>>,
+}
+
+impl Pass<'_> {
+    /// Writes the input as the pass's dropout leaves it. It fails if the method has no such noise.
+    pub fn mask_input(&self, masked_input: ViewMut<'_>) -> Result<()> {
+        let no_mask = || Error::Invalid("this pass has no noise on its inputs".into());
+        self.stages.mask.ok_or_else(no_mask)?.forward(self, masked_input).map(drop)
+    }
 }
 
 impl InputMask {

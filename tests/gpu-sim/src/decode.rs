@@ -74,10 +74,12 @@ pub(crate) enum Op {
     Nothing {
         collective: bool,
     },
-    Increment {
+    Atomic {
+        /// Otherwise it counts up to its operand, and then starts again.
+        adds: bool,
         to: Register,
         address: Address,
-        limit: Register,
+        operand: Register,
     },
     Elect {
         elected: Register,
@@ -242,10 +244,11 @@ fn operation(mnemonic: &[&str], operands: &mut Operands<'_>) -> Result<Op, Fault
         ["prefetch", "global", "L2"] => {
             operands.address().map(|_| Op::Nothing { collective: false })?
         }
-        ["atom", "global", "inc", "u32"] => Op::Increment {
+        ["atom", "global", kind @ ("inc" | "add"), "u32"] => Op::Atomic {
+            adds: kind == "add",
             to: operands.register()?,
             address: operands.address()?,
-            limit: operands.register()?,
+            operand: operands.register()?,
         },
         ["elect" | "setmaxnreg" | "fence" | "mbarrier" | "wgmma", ..]
         | ["cp", "async", "bulk", ..] => hopper(mnemonic, operands)?,

@@ -123,13 +123,17 @@ impl Threads {
             Op::Store(ref transfer) => {
                 lanes_of(active).try_for_each(|lane| self.store(transfer, lane, spaces))?
             }
-            Op::Increment { to, address, limit } => {
+            Op::Atomic { adds, to, address, operand } => {
                 for lane in lanes_of(active) {
                     let (address, mut bytes) = (self.address(address, lane, 4)?, [0; 4]);
                     spaces.global.read(address, &mut bytes)?;
                     let before = u32::from_le_bytes(bytes);
-                    let after =
-                        if before >= self.registers[limit][lane] as u32 { 0 } else { before + 1 };
+                    let operand = self.registers[operand][lane] as u32;
+                    let after = match adds {
+                        true => before.wrapping_add(operand),
+                        false if before >= operand => 0,
+                        false => before + 1,
+                    };
                     spaces.global.write(address, &after.to_le_bytes())?;
                     self.registers[to][lane] = before.into();
                 }
