@@ -60,8 +60,8 @@ def test_nothing_is_copied():
 
 def test_the_compiler_is_told_the_order():
     layer, x = svd.Conv2d(3, 4, 3), last(torch.randn(2, 3, 5, 5)).requires_grad_()
-    config = layer._config_for_channels_last[True]
-    arguments = (x, *layer.slots(), torch.tensor(1), config, -1)
+    config = layer._configs.channels_last_sample
+    arguments = (x, *layer.slots(), torch.tensor(1), None, config, -1)
     torch.library.opcheck(torch.ops.sparse_vd.layer, arguments, test_utils="test_faketensor")
     compiled = torch.compile(layer.eval(), fullgraph=True, backend="aot_eager")
     close(compiled(x), layer(x))

@@ -110,20 +110,21 @@ def test_a_subclass_with_its_own_forward_is_not_pruned_as_its_base():
     close(svd.prune(layer)(x), layer(x))
 
 
-def test_a_layer_whose_parent_reads_its_weight_is_not_counted_as_compressed():
+def test_a_layer_that_is_read_out_of_sight_is_not_counted_as_compressed():
     class Parent(nn.Module):
         def __init__(self):
             super().__init__()
             self.called, self.read = nn.Linear(4, 4), nn.Linear(4, 4)
 
         def forward(self, x):
-            return self.called(x) @ self.read.weight
+            return self.called(x) @ self.read.get_parameter("weight")
 
     model = svd.convert(Parent()).eval()
     model.read.log_sigma2.data.fill_(20)
     model(torch.ones(1, 4))
     with pytest.warns(UserWarning, match="not counted as converted.*: read"):
         assert svd.compression(model) == 1
+    assert svd.summary(model).rows[1].note == "not converted: never called"
 
 
 def test_a_half_precision_models_spreads_train(device):

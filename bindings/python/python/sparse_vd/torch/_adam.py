@@ -1,6 +1,7 @@
 """The fused optimiser."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 
 from sparse_vd import _native
 
-from . import _ops
-from ._layers import Layer
+from . import _kl, _ops
+from ._layer import LIVING_LAYERS, Layer
 from ._memory import adjacent, flat, has_channels_last, place_of
 from ._models import distinct_layers
 from ._rates import Group, is_capturing
@@ -24,6 +25,24 @@ class _Moving(NamedTuple):
     """It, its gradient and its two moments."""
     state: dict[str, Any]
     steps: int
+    group: Group
+
+
+class _SideBySide:
+    """Tensors in fours, as `_Moving` has them. Any that had to be copied is written back."""
+
+    def __init__(self, tensors: list[Tensor], channels_last: bool) -> None:
+        self._given = tensors
+        self._working = [adjacent(tensor, channels_last) for tensor in tensors]
+
+    def __enter__(self) -> list[_native.AdamTensor]:
+        places = list(map(flat, self._working))
+        return [_native.AdamTensor(*places[at : at + 4]) for at in range(0, len(places), 4)]
+
+    def __exit__(self, *_: object) -> None:
+        for original, copy in zip(self._given, self._working, strict=True):
+            if copy is not original:
+                original.copy_(copy)
 
 
 def _refuse_other_rules(group: dict[str, Any]) -> None:
@@ -37,11 +56,12 @@ def _refuse_other_rules(group: dict[str, Any]) -> None:
 class Adam(torch.optim.Optimizer):
     """`torch.optim.Adam` in one pass over each float32 tensor.
 
-    Given a model in place of its parameters, it can also add the KL's gradient itself, in the same
-    pass. That is the fastest way to train: leave `kl(model)` out of the loss, and set `kl_weight`
-    to beta over the size of the data set. Like `lr`, it is an entry of each parameter group.
+    It takes a model, parameters or groups of them. It can also add the KL's gradient itself, which
+    is the fastest way to train: leave `kl(model)` out of the loss, and set `kl_weight` to beta over
+    the size of the data set. Like `lr`, it is an entry of each parameter group.
 
-    `weight_decay` then spares the layers that have a prior, and every spread.
+    With a model or a `kl_weight`, `weight_decay` spares the layers that have a prior, and every
+    spread.
 
     A CUDA graph can capture any step but the first. Each replay is the next step, with the current
     `lr` and `kl_weight`.
@@ -109,30 +129,43 @@ class Adam(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
         with torch.no_grad():
-            for group in self.param_groups:
-                self._step_group(group)
+            self._step()
         return loss
 
-    def _step_group(self, group: Group) -> None:
-        if not self._layers and (isinstance(group["kl_weight"], Tensor) or group["kl_weight"]):
-            raise ValueError(
-                "kl_weight needs the model itself, with sparse_vd layers, not its parameters"
-            )
-        given = [(parameter, parameter.grad) for parameter in group["params"]]
-        given = [(parameter, gradient) for parameter, gradient in given if gradient is not None]
-        for parameter, gradient in given:
+    def find_layers(self) -> None:
+        """Looks for the layers that its parameters belong to, unless it knows them."""
+        if self._layers:
+            return
+        own = {id(parameter) for group in self.param_groups for parameter in group["params"]}
+        layers = [layer for layer in LIVING_LAYERS if layer._spreads and id(layer.theta) in own]
+        # A layer that `convert` has replaced may live on, with the same weights but other spreads.
+        layers.sort(key=lambda layer: id(getattr(layer, layer._spreads[0])) in own)
+        self._layers = list({id(layer.theta): layer for layer in layers}.values())
+        if not self._layers:
+            raise ValueError("kl_weight needs the parameters of sparse_vd layers that have a prior")
+
+    def _step(self) -> None:
+        kl_weights = [group["kl_weight"] for group in self.param_groups]
+        if any(isinstance(weight, Tensor) or weight for weight in kl_weights):
+            self.find_layers()
+        given = [
+            (parameter, gradient, group)
+            for group in self.param_groups
+            for parameter in group["params"]
+            if (gradient := parameter.grad) is not None
+        ]
+        for parameter, gradient, _ in given:
             if parameter.dtype is not torch.float32 or gradient.is_sparse:
                 raise TypeError("sparse_vd's Adam needs float32 parameters and dense gradients")
-        moving = [self._moving(parameter, gradient) for parameter, gradient in given]
+        moving = [self._moving(*each) for each in given]
 
         # A replay may have a KL weight that its capture lacks, so layers always take that way.
         waiting = {id(each.parameter): each for each in moving}
         for layer in self._layers:
-            slots = [tensor for tensor in layer.slots() if tensor is not None]
-            own = [waiting.pop(id(slot), None) for slot in slots]
-            self._step_layer(group, layer, slots, own)
+            slots = _ops.present(*layer.slots())
+            self._step_layer(layer, [waiting.pop(id(slot), None) for slot in slots])
         for each in waiting.values():
-            self._launch(group, None, [each.tensors], each)
+            self._step_tensor(each, each.tensors)
 
         torch.autograd.graph.increment_version([each.parameter for each in moving])
         counters = []
@@ -145,53 +178,59 @@ class Adam(torch.optim.Optimizer):
         if counters:
             torch._foreach_add_(counters, 1)
 
-    def _moving(self, parameter: Tensor, gradient: Tensor) -> _Moving:
+    def _moving(self, parameter: Tensor, gradient: Tensor, group: Group) -> _Moving:
         state = self.state[parameter]
         if not state:
             self._start(parameter)
         tensors = [parameter, gradient, state["exp_avg"], state["exp_avg_sq"]]
-        return _Moving(parameter, tensors, state, self._steps[parameter])
+        return _Moving(parameter, tensors, state, self._steps[parameter], group)
 
-    def _step_layer(
-        self, group: Group, layer: Layer, slots: list[Tensor], moving: list[_Moving | None]
+    def _step_layer(self, layer: Layer, slots: list[_Moving | None]) -> None:
+        moving = [each for each in slots if each]
+        if not moving:
+            return
+        first = moving[0]
+        is_alike = all(each.group is first.group and each.steps == first.steps for each in moving)
+        if len(moving) < len(slots) or not is_alike or "weight_centre" in layer._buffers:
+            return self._step_apart(layer, slots)
+        compiled = _ops.compiled(layer._configs.usual)
+        tensors = list(map(layer.oriented, itertools.chain(*(each.tensors for each in moving))))
+        side_by_side = _SideBySide(tensors, compiled.can_keep_order_of(tensors[0]))
+        with side_by_side as described, place_of(first.parameter, tensors) as place:
+            self._next_step(first).on_layer(place, compiled.native, described)
+
+    def _step_apart(self, layer: Layer, slots: list[_Moving | None]) -> None:
+        """One pass for the KL's gradients, and then one for each tensor, by its own settings."""
+        compiled = _ops.compiled(layer._configs.usual)
+        parameters = _ops.present(*layer.kernel_slots())
+        one = parameters[0].new_ones(1)
+        centres = _ops.present(*layer.centres())
+        of_kl = _kl.kl_backward(one, parameters, centres, layer._configs.usual)
+        for each, facts, kl_gradient in zip(slots, compiled.parameters, of_kl, strict=True):
+            if each is None:
+                continue
+            value, gradient, *moments = map(layer.oriented, each.tensors)
+            if facts.is_in_kl and value.is_cpu:
+                weight = float(each.group["kl_weight"])
+                gradient = torch.add(gradient, kl_gradient, alpha=weight, out=kl_gradient)
+            elif facts.is_in_kl:
+                weight = each.group.on(value.device)["kl_weight"]
+                gradient = torch.addcmul(gradient, kl_gradient, weight, out=kl_gradient)
+            decays = not (facts.is_in_kl or layer._prunes)
+            ceiling = compiled.native.spread_ceiling if facts.is_spread else math.inf
+            self._step_tensor(each, [value, gradient, *moments], decays, ceiling)
+
+    def _step_tensor(
+        self, moving: _Moving, tensors: list[Tensor], decays: bool = True, ceiling: float = math.inf
     ) -> None:
-        """One pass for the parameters of each step count. The others stand in as copies."""
-        cohorts = {each.steps: each for each in moving if each}
-        is_whole = len(cohorts) == 1 and all(moving)
-        before = slots if is_whole or not cohorts else [tensor.clone() for tensor in slots]
-        for steps, member in cohorts.items():
-            tensors = [
-                each.tensors
-                if each and each.steps == steps
-                else [value.clone(), *(torch.zeros_like(value) for _ in range(3))]
-                for each, value in zip(moving, before, strict=True)
-            ]
-            self._launch(group, layer, tensors, member)
+        if tensors[0].dim() == 2 and not tensors[0].is_contiguous():
+            tensors = [tensor.t() for tensor in tensors]
+        side_by_side = _SideBySide(tensors, has_channels_last(tensors[0]))
+        with side_by_side as [described], place_of(moving.parameter, tensors) as place:
+            self._next_step(moving).on_tensor(place, described, decays, ceiling)
 
-    def _launch(
-        self, group: Group, layer: Layer | None, originals: list[list[Tensor]], counted: _Moving
-    ) -> None:
-        """Steps a layer, or a lone tensor, with the step count of `counted`."""
-        first = originals[0][0]
-        if layer is None:
-            channels_last = has_channels_last(first)
-        else:
-            channels_last = _ops.compiled(layer._config).can_keep_order_of(first)
-        given = list(itertools.chain(*originals))
-        working = [adjacent(tensor, channels_last) for tensor in given]
-        places = list(map(flat, working))
-        described = [_native.AdamTensor(*places[at : at + 4]) for at in range(0, len(places), 4)]
-        with place_of(counted.parameter, working) as place:
-            step = self._next_step(group, counted)
-            if layer is None:
-                step.on_tensor(place, described[0])
-            else:
-                step.on_layer(place, _ops.compiled(layer._config).native, described)
-        for original, copy in zip(given, working, strict=True):
-            if copy is not original:
-                original.copy_(copy)
-
-    def _next_step(self, group: Group, counted: _Moving) -> _native.AdamStep:
+    def _next_step(self, counted: _Moving) -> _native.AdamStep:
+        group = counted.group
         parameter = counted.parameter
         count = counted.state["step"]
         beta1, beta2 = group["betas"]

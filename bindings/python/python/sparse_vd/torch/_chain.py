@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from sparse_vd import _native
 
 from . import _ops
+from ._convert import like
 from ._hooks import changes_its_calls
-from ._layers import Conv2d, Layer, Linear
+from ._layer import Layer
+from ._layers import Conv2d, Linear
 from ._memory import flat
-from ._models import like
 from ._network import Network
+from ._shapes import pads_first
 
 WINDOW = ("kernel_size", "stride", "padding", "dilation")
 
@@ -57,12 +59,9 @@ def _entry(module: nn.Module) -> dict[str, Any]:
         window = _window(module)
         if module.count_include_pad or window["padding"] == [0, 0]:
             return {"type": "avg_pool2d"} | window
-    is_ours = isinstance(module, Layer) and kind.forward in (Linear.forward, Conv2d.forward)
-    if (
-        is_ours
-        and isinstance(module, Layer)
-        and not (isinstance(module, Conv2d) and module.pads_first())
-    ):
+    if isinstance(module, Linear) and kind.forward is Linear.forward:
+        return module.entry()
+    if isinstance(module, Conv2d) and kind.forward is Conv2d.forward and not pads_first(module):
         return module.entry()
     raise Unsupported(f"a model file cannot hold {module}")
 
@@ -85,7 +84,7 @@ class Chain:
         for place, module in enumerate(_modules(model, with_hooks=for_inference, with_ends=True)):
             if for_inference and type(module) is nn.Dropout:
                 module = nn.Identity()
-            elif not isinstance(module, Layer):
+            elif type(module) in (nn.Linear, nn.Conv2d):
                 module = like(module, {"method": "dense"}) or module
             entries.append(_entry(module))
             if isinstance(module, Layer):
@@ -96,9 +95,13 @@ class Chain:
         except ValueError as error:
             raise Unsupported(str(error)) from None
         self._tensors = {
-            f"{place}.{facts.name}": _host_copy(getattr(layer, facts.name))
+            f"{place}.{facts.name}": _host_copy(slot)
             for place, layer in layers.items()
-            for facts in _ops.compiled(layer._config).parameters
+            for facts, slot in zip(
+                _ops.compiled(layer._configs.usual).parameters,
+                _ops.present(*layer.slots()),
+                strict=True,
+            )
         }
 
     def outline(self) -> _native.Outline:

@@ -17,3 +17,8 @@ NO_PRUNING: float = _DEFAULTS["threshold_limit"]
 LEAST_SPREAD: float = -_DEFAULTS["spread_limit"]
 # Each method's settings, by its name.
 SETTINGS: dict[str, dict[str, Any]] = {method["name"]: method for method in _DEFAULTS["methods"]}
+MAX_SAMPLES: int = _DEFAULTS["sample_limit"]
+# How many thresholds one pass over the weights tries.
+THRESHOLDS_AT_ONCE: int = _DEFAULTS["thresholds_at_once"]
+# For taking a trained model to a sparsity: `kl_weight`, `spread` and `spread_rate`.
+FINE_TUNING: dict[str, float] = _DEFAULTS["fine_tuning"]

@@ -13,9 +13,11 @@ from sparse_vd import _native
 
 from ._chain import WINDOW, Chain, Unsupported
 from ._hooks import changes_its_calls
-from ._layers import Conv2d, Linear, Options
+from ._layer import Options
+from ._layers import Conv2d, Linear
+from ._likelihood import Likelihood
 from ._methods import method_named
-from ._network import Ends, Likelihood, Network
+from ._network import Ends, Network
 from ._pruned import Pruned
 
 Numbers: TypeAlias = float | Sequence[float] | torch.Tensor

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from ._hooks import changes_its_calls
-from ._layers import Conv2d, Layer, Linear
+from ._layer import Layer
+from ._layers import Conv1d, Conv2d, Linear
 
 _NORM_AFTER: dict[type[nn.Module], tuple[type[nn.Module], ...]] = {
     Linear: (nn.BatchNorm1d,),
+    Conv1d: (nn.BatchNorm1d,),
     Conv2d: (nn.BatchNorm2d, nn.SyncBatchNorm),
 }
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
@@ -22,10 +24,10 @@ _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 class FoldedBatchNorm(nn.Module):
     """Stands where a batch norm was, whose work the layer before it now does."""
 
-    def __init__(self, norm: nn.Module) -> None:
+    def __init__(self, norm: nn.Module, layer: Layer) -> None:
         super().__init__()
         self.num_features = norm.num_features
-        self._dimensions = 2 if isinstance(norm, nn.BatchNorm1d) else 4
+        self._dimensions = layer.theta.dim()
 
     def forward(self, input: Tensor) -> Tensor:
         # With other dimensions, the norm's channels would not be the layer's outputs.

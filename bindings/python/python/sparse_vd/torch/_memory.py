@@ -97,3 +97,12 @@ def matrix(rows: Tensor) -> Matrix:
     """A tensor from `as_rows` or from `empty`, with one example a row."""
     height, *sides = rows.shape
     return Matrix(address(rows), height, math.prod(sides), rows.stride(0))
+
+
+def on_host(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Its values side by side on the CPU, copied only if they are not."""
+    return tensor.detach().to("cpu", dtype).resolve_neg().contiguous()
+
+
+def from_bytes(values: bytearray, dtype: torch.dtype = torch.float64) -> Tensor:
+    return torch.frombuffer(values, dtype=dtype)

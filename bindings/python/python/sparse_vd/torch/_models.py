@@ -2,15 +2,20 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from ._hooks import hand_over_extras
-from ._layers import Conv2d, Layer, Linear, Options
+from ._defaults import FINE_TUNING
+from ._inventory import holders_of_weights
+from ._layer import Layer
 
-M = TypeVar("M", bound=nn.Module)
+# In eval mode these modules would read their layers' weights, and not call them, unless these
+# attributes are false.
+FAST_PATHS = {
+    nn.TransformerEncoderLayer: "activation_relu_or_gelu",
+    nn.TransformerEncoder: "use_nested_tensor",
+}
 
 
 def layers_of(model: nn.Module) -> list[Layer]:
@@ -21,7 +26,7 @@ def distinct_layers(model: nn.Module) -> list[Layer]:
     """One of each set of layers that share their weights."""
     first_with: dict[Tensor, Layer] = {}
     for layer in layers_of(model):
-        first_with.setdefault(layer.weight, layer)
+        first_with.setdefault(layer.theta, layer)
     return list(first_with.values())
 
 
@@ -33,21 +38,80 @@ def kl(model: nn.Module) -> Tensor:
     return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])
 
 
-def compression(model: nn.Module) -> float:
-    """All weights of the model's sparse_vd layers, divided by those that are not pruned.
+def bypassed_layers(model: nn.Module) -> list[Layer]:
+    """Those that a model which has run has never called. Code that `convert` could not see may read
+    their `weight` itself, and so get no mask."""
+    called = {layer.theta for layer in layers_of(model) if layer._was_called}
+    return [layer for layer in distinct_layers(model) if called and layer.theta not in called]
 
-    Once the model has run, a layer that was never called counts as not pruned, with a warning: its
-    parent may read `weight` itself, and so get no mask.
-    """
-    called = {layer.weight for layer in layers_of(model) if layer._was_called}
-    layers = distinct_layers(model)
-    bypassed = [layer for layer in layers if called and layer.weight not in called]
+
+def warn_of_bypassed_layers(model: nn.Module) -> list[Layer]:
+    bypassed = bypassed_layers(model)
     if bypassed:
         names = ", ".join(name for name, module in model.named_modules() if module in bypassed)
         message = f"not counted as converted, since the model has never called them: {names}"
-        warnings.warn(message, stacklevel=2)
-    kept = sum(layer.weight.numel() if layer in bypassed else layer.kept() for layer in layers)
-    return sum(layer.weight.numel() for layer in layers) / kept if kept else float("inf")
+        warnings.warn(message, stacklevel=3)
+    return bypassed
+
+
+class Weight(NamedTuple):
+    """A converted weight."""
+
+    name: str
+    """As in the plain model's `state_dict`."""
+    theta: nn.Parameter
+    """Its means."""
+    spread: nn.Parameter | None
+    """What sets the size of its noise, if that is learned."""
+    layer: Layer
+    """It has the `threshold`, `kept()` and `masked_weight()`."""
+
+    @property
+    def log_sigma2(self) -> nn.Parameter:
+        """The spread, under Sparse VD."""
+        return self.layer.log_sigma2
+
+
+def weights(model: nn.Module) -> list[Weight]:
+    """Each converted weight once, whether it runs on the fused kernels or not."""
+    found = []
+    for holders in holders_of_weights(model):
+        converted = [(holder.path, layer) for holder in holders if (layer := holder.layer())]
+        for name, layer in converted[:1]:
+            _, spread, *_ = layer.slots()
+            found.append(Weight(name, layer.theta, spread, layer))
+    return found
+
+
+def parameter_groups(
+    model: nn.Module, lr: float = 1e-3, *, spread_lr: float = FINE_TUNING["spread_rate"]
+) -> list[dict[str, Any]]:
+    """Two groups for any optimiser: the spreads, with their own rate and no decay, come second.
+
+    A spread is a logarithm, and has far further to go than a weight.
+    """
+    spreads = {getattr(layer, name) for layer in layers_of(model) for name in layer._spreads}
+    groups: list[dict[str, Any]] = [
+        {"params": [each for each in model.parameters() if each not in spreads], "lr": lr},
+        {
+            "params": [each for each in model.parameters() if each in spreads],
+            "lr": spread_lr,
+            "weight_decay": 0.0,
+        },
+    ]
+    return [group for group in groups if group["params"]]
+
+
+def compression(model: nn.Module) -> float:
+    """All weights of the model's sparse_vd layers, divided by those that are not pruned.
+
+    Once the model has run, a layer that was never called counts as not pruned, with a warning.
+    `summary` also counts what is not converted.
+    """
+    layers = distinct_layers(model)
+    bypassed = warn_of_bypassed_layers(model)
+    kept = sum(layer.theta.numel() if layer in bypassed else layer.kept() for layer in layers)
+    return sum(layer.theta.numel() for layer in layers) / kept if kept else float("inf")
 
 
 def set_noise(model: nn.Module, key: int | None, row_offset: int = 0) -> None:
@@ -61,9 +125,11 @@ def set_noise(model: nn.Module, key: int | None, row_offset: int = 0) -> None:
     if row_offset < 0:
         raise ValueError(f"a row offset cannot be {row_offset}")
     for index, layer in enumerate(layers_of(model)):
-        layer.fix_noise(
-            None if key is None else (key + index * 0x9E3779B97F4A7C15) % 2**63, row_offset
-        )
+        layer.fix_noise(None if key is None else key_of_layer(key, index), row_offset)
+
+
+def key_of_layer(key: int, index: int) -> int:
+    return (key + index * 0x9E3779B97F4A7C15) % 2**63
 
 
 def replace_modules(model: nn.Module, replacement: Callable[[nn.Module], nn.Module | None]) -> Any:
@@ -76,82 +142,10 @@ def replace_modules(model: nn.Module, replacement: Callable[[nn.Module], nn.Modu
             done[module] = module if new is None else new
             for name, child in module._modules.items() if new is None else ():
                 module._modules[name] = child if child is None else visit(child)
-            # In eval mode these would read their layers' weights, and not call them.
-            if isinstance(module, nn.TransformerEncoderLayer):
-                module.activation_relu_or_gelu = 0
-            if isinstance(module, nn.TransformerEncoder):
-                module.use_nested_tensor = False
+            for kind, switch in FAST_PATHS.items():
+                if isinstance(module, kind):
+                    vars(module).setdefault("_fast_path", getattr(module, switch, False))
+                    setattr(module, switch, False)
         return done[module]
 
     return visit(model)
-
-
-def like(module: nn.Module, options: Options) -> Layer | None:
-    """A layer on the same parameters. A subclass or a patch may do anything, and gets none."""
-    layer: Layer
-    if type(module) not in (nn.Linear, nn.Conv2d, Linear, Conv2d) or not isinstance(
-        module.weight, nn.Parameter
-    ):
-        return None
-    if "forward" in vars(module):
-        return None
-    if isinstance(module, nn.Linear):
-        layer = Linear(
-            module.in_features, module.out_features, module.bias is not None, "meta", **options
-        )
-    else:
-        names = (
-            "in_channels",
-            "out_channels",
-            "kernel_size",
-            "stride",
-            "padding",
-            "dilation",
-            "groups",
-            "padding_mode",
-        )
-        layer = Conv2d(
-            **{name: getattr(module, name) for name in names},
-            bias=module.bias is not None,
-            device="meta",
-            **options,
-        )
-    layer.weight, layer.bias = module.weight, module.bias  # type: ignore[assignment,unused-ignore]
-    for name in layer._spreads:
-        values = torch.full_like(
-            getattr(layer, name), layer._initial_spread, device=module.weight.device
-        )
-        setattr(layer, name, nn.Parameter(values, module.weight.requires_grad))
-    layer.training = module.training
-    return layer
-
-
-@overload
-def convert(model: nn.Linear | nn.Conv2d, **options: Unpack[Options]) -> Layer: ...
-@overload
-def convert(model: M, **options: Unpack[Options]) -> M: ...  # type: ignore[overload-cannot-match]
-def convert(model: nn.Module, **options: Unpack[Options]) -> nn.Module:
-    """Swaps every `Linear` and `Conv2d` in place, keeping its weights, and returns the model.
-
-    Its outputs in eval mode stay the same until training prunes, unless `initial_spread` is given.
-    Hooks stay, and layers that share weights go on sharing them. A sparse_vd layer stays as it is,
-    unless a new `method` is given.
-    """
-    first_with: dict[Tensor, Layer] = {}
-
-    def replacement(module: nn.Module) -> nn.Module | None:
-        if isinstance(module, Layer) and "method" not in options:
-            return None
-        layer = like(module, options)
-        if layer is None or (isinstance(module, Layer) and layer.method == module.method):
-            return None
-        hand_over_extras(module, layer)
-        layer.allow_a_zero_start()
-        if "initial_spread" not in options:
-            layer.keep_all_weights()
-        first = first_with.setdefault(layer.weight, layer)
-        for name in layer._spreads[:1]:
-            setattr(layer, name, getattr(first, name))
-        return layer
-
-    return replace_modules(model, replacement)

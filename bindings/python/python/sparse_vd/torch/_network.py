@@ -1,14 +1,12 @@
 """What surrounds the layers of a model that came from a file."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ._likelihood import GaussianLikelihood
-
-Likelihood = Literal["categorical", "bernoulli"] | GaussianLikelihood
+from ._likelihood import GaussianLikelihood, Likelihood
 
 
 class Ends(nn.Module):

@@ -1,11 +1,13 @@
-"""The custom ops, with their gradients and their shapes for the compiler.
+"""A layer's passes as custom ops, with their gradients and their shapes for the compiler.
 
 A `config` is a layer's entry in a model file, as JSON, with its estimator, perhaps
 `channels_last`, and without an image's size. The parameters come in the order of
-`Compiled.parameters`.
+`Compiled.parameters`. A `threshold` tensor, on the CPU, replaces the config's, so that a compiled
+graph can follow a schedule.
 """
 
 import functools
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,7 +69,18 @@ def for_input(config: str, x: Tensor) -> Compiled:
     return compiled(config) if x.dim() == 2 else compiled(config, tuple(map(int, x.shape[2:])))
 
 
-def _given(*tensors: Tensor | None) -> list[Tensor]:
+def at_threshold(config: str, threshold: Tensor | None) -> str:
+    return config if threshold is None else _with_threshold(config, float(threshold))
+
+
+@functools.lru_cache(4096)
+def _with_threshold(config: str, threshold: float) -> str:
+    entry = json.loads(config)
+    entry["pruning"]["threshold"] = threshold
+    return json.dumps(entry)
+
+
+def present(*tensors: Tensor | None) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
@@ -80,16 +93,18 @@ def precision_of(dtype: torch.dtype, may_use_tf32: bool) -> Precision:
     return Precision.Tf32 if may_use_tf32 and dtype == torch.float32 else _PRECISIONS[dtype]
 
 
+def noise_of(key: Tensor, row_offset: int) -> _native.Noise:
+    if key.dtype != torch.int64 or key.numel() != 1 or row_offset >= 2**32:
+        raise ValueError("a key is one int64, and a row offset is below 2^32")
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = torch.distributed.get_rank() if distributed and row_offset == ROWS_OF_THE_RANK else 0
+    return _native.Noise(key.data_ptr(), rank, max(row_offset, 0))
+
+
 def _call(
     place: Place, rows: Tensor, parameters: Sequence[Tensor], key: Tensor | None, row_offset: int
 ) -> Call:
-    noise = None
-    if key is not None:
-        if key.dtype != torch.int64 or key.numel() != 1 or row_offset >= 2**32:
-            raise ValueError("a key is one int64, and a row offset is below 2^32")
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        rank = torch.distributed.get_rank() if distributed and row_offset == ROWS_OF_THE_RANK else 0
-        noise = _native.Noise(key.data_ptr(), rank, max(row_offset, 0))
+    noise = None if key is None else noise_of(key, row_offset)
     precision = precision_of(rows.dtype, rows.is_cuda and allows_tf32())
     return Call(place, precision, list(map(flat, parameters)), matrix(rows), noise)
 
@@ -101,6 +116,7 @@ def _layer_outputs(
     bias: Tensor | None,
     bias_spread: Tensor | None,
     key: Tensor | None,
+    threshold: Tensor | None,
     config: str,
     row_offset: int,
 ) -> tuple[Tensor, Tensor]:
@@ -114,6 +130,7 @@ def _layer(
     bias: Tensor | None,
     bias_spread: Tensor | None,
     key: Tensor | None,
+    threshold: Tensor | None,
     config: str,
     row_offset: int,
 ) -> tuple[Tensor, Tensor]:
@@ -121,7 +138,7 @@ def _layer(
 
     With no `key` it is the mean.
     """
-    sized = for_input(config, x)
+    sized = for_input(at_threshold(config, threshold), x)
     y, saved = sized.empty_outputs(x, key is not None)
     rows = as_rows(x, sized.channels_last)
     slots = (weight, spread, bias, bias_spread)
@@ -138,6 +155,7 @@ def _layer_gradients(
     x: Tensor,
     parameters: Sequence[Tensor],
     key: Tensor | None,
+    threshold: Tensor | None,
     config: str,
     row_offset: int,
     wants_dx: bool,
@@ -154,6 +172,7 @@ def _layer_backward(
     x: Tensor,
     parameters: Sequence[Tensor],
     key: Tensor | None,
+    threshold: Tensor | None,
     config: str,
     row_offset: int,
     wants_dx: bool,
@@ -163,9 +182,9 @@ def _layer_backward(
     if g.dtype != x.dtype or saved.dtype != torch.uint8:
         raise TypeError("`g` has the type of `x`, and `saved` is the forward pass's")
     results = _layer_gradients(
-        g, saved, x, parameters, key, config, row_offset, wants_dx, wants_parameters
+        g, saved, x, parameters, key, threshold, config, row_offset, wants_dx, wants_parameters
     )
-    sized = for_input(config, x)
+    sized = for_input(at_threshold(config, threshold), x)
     # Each copy needs a name, which keeps it alive until the native call has returned.
     parameters = [adjacent(parameter, sized.channels_last) for parameter in parameters]
     g = as_rows(g, sized.channels_last)
@@ -175,61 +194,22 @@ def _layer_backward(
     dx = matrix(results[0]) if wants_dx else None
     gradients = list(map(flat, results[wants_dx:])) if wants_parameters else None
     memory = _native.BackwardMemory(flat(saved), flat(scratch), matrix(g), dx, gradients)
-    with place_of(x, _given(g, saved, *parameters, key)) as place:
+    with place_of(x, present(g, saved, *parameters, key)) as place:
         sized.native.backward(_call(place, rows, parameters, key, row_offset), memory)
     return results
 
 
-def _kl(
-    weight: Tensor, spread: Tensor, bias: Tensor | None, bias_spread: Tensor | None, config: str
-) -> Tensor:
-    """A layer's KL divergence, in float64, and its number of kept weights."""
-    native = compiled(config).native
-    channels_last = compiled(config).can_keep_order_of(weight)
-    parameters = [
-        adjacent(slot, channels_last) for slot in _given(weight, spread, bias, bias_spread)
-    ]
-    workspace = weight.new_empty(native.kl_workspace, dtype=torch.float64)
-    totals = weight.new_empty(native.kl_totals, dtype=torch.float64)
-    with place_of(weight, parameters) as place:
-        native.kl(place, list(map(flat, parameters)), flat(workspace), flat(totals))
-    return totals.sum(0)
+def input_factors(ones: Tensor, slots: Sequence[Tensor | None], key: Tensor, config: str) -> Tensor:
+    """What dropout multiplies a float32 batch by."""
+    parameters = list(map(adjacent, present(*slots)))
+    factors = torch.empty_like(ones)
+    with place_of(ones, [*parameters, key]) as place:
+        call = _call(place, ones, parameters, key, row_offset=0)
+        for_input(config, ones).native.mask_input(call, matrix(factors))
+    return factors
 
 
-def _kl_gradients(g: Tensor, parameters: Sequence[Tensor], config: str) -> list[Tensor]:
-    pairs = zip(parameters, compiled(config).parameters, strict=True)
-    channels_last = compiled(config).can_keep_order_of(parameters[0])
-    return [
-        empty(like, like.shape if facts.is_in_kl else [0], channels_last) for like, facts in pairs
-    ]
-
-
-def _kl_backward(g: Tensor, parameters: Sequence[Tensor], config: str) -> list[Tensor]:
-    """Each parameter's gradient, which is empty if the KL does not depend on it."""
-    results = _kl_gradients(g, parameters, config)
-    channels_last = compiled(config).can_keep_order_of(parameters[0])
-    parameters = [adjacent(parameter, channels_last) for parameter in parameters]
-    with place_of(g, parameters) as place:
-        # Reading a GPU's factor would wait for it.
-        factor = g.tolist()[0] if g.is_cpu else 1.0
-        compiled(config).native.kl_backward(
-            place, list(map(flat, parameters)), factor, list(map(flat, results))
-        )
-    if not g.is_cpu:
-        torch._foreach_mul_(results, g[0].float())
-    return results
-
-
-def masked_weight(slots: Sequence[Tensor | None], config: str) -> Tensor:
-    parameters = list(map(adjacent, _given(*slots)))
-    masked = parameters[0].new_empty(parameters[0].shape)
-    room = torch.empty_like(masked)
-    with place_of(masked, parameters) as place:
-        compiled(config).native.mask(place, list(map(flat, parameters)), flat(masked), flat(room))
-    return masked
-
-
-def _placed(
+def in_slots(
     gradients: Sequence[Tensor | None], slots: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """One gradient for each slot that holds a parameter."""
@@ -248,29 +228,13 @@ def _keep_layer(ctx: Any, inputs: Any, output: Any) -> None:
 def _differentiate_layer(ctx: Any, g: Tensor | None, _: Any) -> Any:
     if g is None:
         return (None,) * len(ctx.needs_input_grad)
-    saved, x, *slots, key = ctx.saved_tensors
+    saved, x, *slots, key, threshold = ctx.saved_tensors
     wants_dx, *wants_others = ctx.needs_input_grad
-    results = layer_backward(
-        g, saved, x, _given(*slots), key, ctx.config, ctx.row_offset, wants_dx, any(wants_others)
-    )
+    forward_arguments = (x, present(*slots), key, threshold, ctx.config, ctx.row_offset)
+    results = layer_backward(g, saved, *forward_arguments, wants_dx, any(wants_others))
     dx = results[0] if wants_dx else None
-    return dx, *_placed(results[wants_dx:], slots), None, None, None
-
-
-def _keep_kl(ctx: Any, inputs: Any, output: Any) -> None:
-    *slots, ctx.config = inputs
-    ctx.save_for_backward(*slots)
-
-
-def _differentiate_kl(ctx: Any, g: Tensor) -> Any:
-    slots = ctx.saved_tensors
-    results = kl_backward(g, _given(*slots), ctx.config)
-    return *_placed([result if result.numel() else None for result in results], slots), None
+    return dx, *in_slots(results[wants_dx:], slots), None, None, None, None
 
 
 layer = define(_layer, _layer_outputs, _keep_layer, _differentiate_layer)
 layer_backward = define(_layer_backward, _layer_gradients)
-kl = define(
-    _kl, lambda weight, *_: weight.new_empty(2, dtype=torch.float64), _keep_kl, _differentiate_kl
-)
-kl_backward = define(_kl_backward, _kl_gradients)

@@ -1,6 +1,5 @@
-"""Pruned models, on the sparse kernels."""
+"""A pruned chain of layers, on the sparse kernels."""
 
-import copy
 import json
 import math
 from collections.abc import Sequence
@@ -8,19 +7,14 @@ from os import PathLike
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sparse_vd import _native
 
-from ._chain import Chain, Unsupported
+from ._chain import Chain
 from ._dispatch import is_traced, refuse_forward_mode
-from ._folding import FoldedBatchNorm, fold, foldable_norms
-from ._hooks import hand_over_hooks
-from ._layers import Conv2d, Layer, Linear
 from ._memory import address, as_rows, cpu_place, flat, has_channels_last, matrix, place_of
-from ._models import layers_of, replace_modules
-from ._network import Ends, Network
-from ._pruned_layers import PrunedConv2d, PrunedLinear
+from ._network import Ends
 
 # The sizes of image for which a chain of convolutions stays ready.
 KEPT_SIZES = 4
@@ -198,62 +192,3 @@ class Pruned(Ends):
         super().__setstate__(state)
         if self._native is not None:
             self._adopt(_native.Pruned(self._native, "the state"))
-
-
-def _as_one_chain(model: nn.Module, input_shape: Sequence[int] | None) -> Pruned | None:
-    ends = model if isinstance(model, Network) else Ends()
-    try:
-        chain = Chain(model, for_inference=True)
-    except Unsupported:
-        return None
-    pruned = Pruned(chain, ends.ends())
-    hand_over_hooks(model, pruned)
-    pruned._flattens |= isinstance(model, Network)
-    if input_shape or ends.input_shape:
-        pruned.native(input_shape or ends.input_shape)
-    return pruned
-
-
-def _layer_by_layer(model: nn.Module, fold_batch_norms: bool) -> Any:
-    norm_after = foldable_norms(model) if fold_batch_norms else {}
-    folded = set(norm_after.values())
-
-    def replacement(module: nn.Module) -> nn.Module | None:
-        if module in folded:
-            return FoldedBatchNorm(module).eval()
-        if not isinstance(module, Layer) or "forward" in vars(module):
-            return None
-        if type(module).forward not in (Linear.forward, Conv2d.forward):
-            return None
-        weight = module.masked_weight()
-        bias: Tensor | None = module.bias
-        if module in norm_after:
-            weight, bias = fold(weight, bias, norm_after[module])
-        if isinstance(module, Conv2d):
-            return PrunedConv2d(module, weight, bias)
-        return PrunedLinear(module, weight, bias)
-
-    return replace_modules(model, replacement)
-
-
-def prune(
-    model: nn.Module,
-    *,
-    threshold: float | None = None,
-    input_shape: Sequence[int] | None = None,
-    fold_batch_norms: bool = True,
-) -> Any:
-    """A copy of the model for inference, whose sparse_vd layers run on the sparse kernels.
-
-    A `torch.nn.Sequential` that `save` could write becomes one `Pruned`, without its dead units.
-    Any other model keeps its classes, and each layer becomes a `PrunedLinear` or a `PrunedConv2d`,
-    which takes over a batch norm that alone receives its output. `threshold` replaces the layers'.
-    """
-    if not layers_of(model):
-        raise ValueError("the model has no sparse_vd layer to prune")
-    copied = copy.deepcopy(model).requires_grad_(False).eval()
-    if threshold is not None:
-        for layer in layers_of(copied):
-            layer.threshold = threshold
-    whole = _as_one_chain(copied, input_shape)
-    return _layer_by_layer(copied, fold_batch_norms) if whole is None else whole

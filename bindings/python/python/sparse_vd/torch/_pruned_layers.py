@@ -1,4 +1,4 @@
-"""Lone pruned layers, which stand in for `Linear` and `Conv2d` in any model."""
+"""Lone pruned layers, which stand in for the fused ones in any model."""
 
 import json
 from collections.abc import Callable
@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from sparse_vd import _native
 
-from . import _ops
+from . import _ops, _shapes
 from ._dispatch import define
 from ._hooks import hand_over_extras
-from ._layers import Conv2d, Layer
+from ._layer import Layer
 from ._memory import as_rows, flat, has_channels_last, matrix, place_of
 
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -68,25 +68,26 @@ sparse_layer = define(_sparse_layer, _sparse_layer_output)
 
 
 class PrunedLayer(nn.Module):
-    """What `PrunedLinear` and `PrunedConv2d` share. They have no gradients.
+    """What the pruned layers share. They have no gradients.
 
     Each runs on the sparse kernels where they should be faster, and on PyTorch's dense ones
     elsewhere. `weight` and `bias` are there to be read; `load_state_dict` changes them.
     """
 
     def __init__(self, layer: Layer, weight: Tensor, bias: Tensor | None) -> None:
-        """It has the shape, the attributes and the hooks of `layer`, with these values."""
+        """It has the shape, the attributes and the hooks of `layer`, with these values.
+
+        The weights have a row for each output.
+        """
         super().__init__()
         entry = layer.entry() | {"method": {"name": "dense"}, "estimator": "lrt", "bias": True}
         self._config = json.dumps(entry)
         self._channels_last_config = json.dumps(entry | {"channels_last": True})
         self._shape = weight.shape
         hand_over_extras(layer, self, without=("weight", "bias"))
-        for name in ("method", "estimator", "threshold", "mask_in_training", "_spreads"):
-            self.__dict__.pop(name, None)
         # It follows `to()`, and so tells the type, the device and the order that are wanted.
-        self._sample = layer.weight.new_zeros([2] * weight.dim())
-        if has_channels_last(layer.weight):
+        self._sample = layer.theta.new_zeros([2] * weight.dim())
+        if has_channels_last(layer.theta):
             self._sample = self._sample.contiguous(memory_format=torch.channels_last)
         self._store(weight, bias)
         self.eval()
@@ -128,9 +129,16 @@ class PrunedLayer(nn.Module):
         self._follow_the_sample()
         return super()._apply(fn, recurse)
 
+    def _oriented(self, weight: Tensor) -> Tensor:
+        """From a row for each output to the plain layer's shape, or back."""
+        return weight
+
     @property
     def weight(self) -> Tensor:
         """With zeros for the pruned ones. A sparse layer makes them when they are first read."""
+        return self._oriented(self._dense_weight())
+
+    def _dense_weight(self) -> Tensor:
         if self._dense is None:
             assert self._rows is not None
             with torch.inference_mode(False):
@@ -150,7 +158,9 @@ class PrunedLayer(nn.Module):
         return self._shape.numel() / self._kept if self._kept else float("inf")
 
     def _dense_forward(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
+        if x.dim() == 2:
+            return functional.linear(x, self._dense_weight(), self.bias)
+        return _shapes.convolve(self, x, self._dense_weight(), self.bias)
 
     def _is_best_sparse_on_its_device(self, x: Tensor, dtype: torch.dtype) -> bool:
         # cuDNN takes TF32 unless it is told not to.
@@ -158,7 +168,7 @@ class PrunedLayer(nn.Module):
         sites = x.numel() // x.shape[1]
         return x.is_cuda and sites <= self._most_sites_on_a_gpu[dtype, allows_tf32]
 
-    def _run(self, x: Tensor, config: str) -> Tensor:
+    def _run(self, x: Tensor, _rows_each: int, channels_last: bool = False) -> Tensor:
         """`x` is a batch of vectors or of images."""
         if x.requires_grad and torch.is_grad_enabled():
             raise RuntimeError("a pruned model has no gradients; run it under torch.no_grad()")
@@ -168,6 +178,7 @@ class PrunedLayer(nn.Module):
             return self._dense_forward(x)
         if kind != "cpu" and not self._is_best_sparse_on_its_device(x, dtype):
             return self._dense_forward(x)
+        config = self._channels_last_config if channels_last else self._config
         y: Tensor = sparse_layer(x.float(), *self._rows, self._float_bias, config)
         return y if dtype is torch.float32 else y.to(dtype)
 
@@ -196,7 +207,7 @@ class PrunedLayer(nn.Module):
         given = {name: tensor.detach().cpu() for name, tensor in given.items()}
         bias = given.pop("bias", None)
         if "weight" in given:
-            weight = given["weight"]
+            weight = self._oriented(given["weight"])
         else:
             rows = SparseRows(**given)
             if len(rows.offsets) != self._shape[0] + 1 or (rows.columns < 0).any():
@@ -214,52 +225,29 @@ class PrunedLayer(nn.Module):
 class PrunedLinear(PrunedLayer):
     """A pruned `Linear`."""
 
-    in_features: int
-    out_features: int
-
-    def _dense_forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
-
     def forward(self, input: Tensor) -> Tensor:
-        if input.dim() == 0 or input.shape[-1] != self.in_features:
-            raise ValueError(
-                f"the input is {list(input.shape)}, but the layer takes {self.in_features} features"
-            )
-        if input.dim() == 2 or self._rows is None:
-            return self._run(input, self._config)
-        y = self._run(input.reshape(-1, self.in_features), self._config)
-        return y.view(*input.shape[:-1], self.out_features)
+        return _shapes.run_on_features(self, input, self.in_features, self.out_features)
+
+
+class PrunedTransposedLinear(PrunedLayer):
+    """Hugging Face's `Conv1D`, pruned."""
+
+    def _oriented(self, weight: Tensor) -> Tensor:
+        return weight.t()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _shapes.run_on_features(self, x, self.nx, self.nf)
 
 
 class PrunedConv2d(PrunedLayer):
     """A pruned `Conv2d`, for images of any size."""
 
-    in_channels: int
-    stride: tuple[int, int]
-    dilation: tuple[int, int]
-    groups: int
-    padding_mode: str
-    _reversed_padding_repeated_twice: list[int]
+    def forward(self, input: Tensor) -> Tensor:
+        return _shapes.run_on_images(self, input, self._channels_last)
 
-    def __init__(self, layer: Conv2d, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(layer, weight, bias)
-        self._pads_first = layer.pads_first()
-        self._padding_inside = layer.entry()["padding"]
 
-    def _dense_forward(self, x: Tensor) -> Tensor:
-        window = (self.stride, self._padding_inside, self.dilation)
-        return functional.conv2d(x, self.weight, self.bias, *window, self.groups)
+class PrunedConv1d(PrunedLayer):
+    """A pruned `Conv1d`, for sequences of any length."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dim() not in (3, 4) or input.shape[-3] != self.in_channels:
-            raise ValueError(
-                f"the input is {list(input.shape)}, "
-                f"but the layer takes images of {self.in_channels} channels"
-            )
-        if self._pads_first:
-            mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
-            input = functional.pad(input, self._reversed_padding_repeated_twice, mode)
-        if input.dim() == 3:
-            return self._run(input[None], self._config)[0]
-        channels_last = self._channels_last or has_channels_last(input)
-        return self._run(input, self._channels_last_config if channels_last else self._config)
+        return _shapes.run_on_images(self, input, weights_have_channels_last=False)

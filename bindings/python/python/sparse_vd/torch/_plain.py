@@ -1,0 +1,81 @@
+"""Back to ordinary modules."""
+
+import copy
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from ._layer import CENTRES, LIVING_LAYERS, Layer
+from ._layers import Conv1d, Conv2d, Linear, TransposedLinear
+from ._models import FAST_PATHS, layers_of
+from ._noisy_weight import NoisyWeight, noisy_weights_of, own_class, remove_noisy_weights
+from ._pruned import Pruned
+from ._pruned_layers import PrunedLayer
+
+M = TypeVar("M", bound=nn.Module)
+
+_NAMESAKES = {Linear: nn.Linear, Conv1d: nn.Conv1d, Conv2d: nn.Conv2d}
+
+
+def refuse_pruned(model: nn.Module) -> None:
+    """Its units and its batch norms may be gone."""
+    if any(isinstance(each, Pruned | PrunedLayer) for each in model.modules()):
+        raise ValueError("this model has been through `prune`; pass the one that it was made from")
+
+
+def _plain_class(layer: Layer) -> type:
+    if isinstance(layer, TransposedLinear):
+        return layer._plain_class
+    for ours, plain in _NAMESAKES.items():
+        if isinstance(layer, ours) and type(layer).forward is ours.forward:
+            return plain
+    raise TypeError(f"{own_class(layer).__name__} has a `forward` of its own, and no plain class")
+
+
+@torch.no_grad()
+def _write_zeros(layers: list[Layer]) -> None:
+    for layer in layers:
+        if layer._prunes:
+            layer.theta.copy_(layer.masked_weight())
+
+
+def settle_noisy_weights(model: nn.Module) -> None:
+    """Each weight that is not a fused layer's becomes its masked mean, in place."""
+    _write_zeros([layer for layer in layers_of(model) if isinstance(layer, NoisyWeight)])
+    for module in list(model.modules()):
+        if any(noisy_weights_of(module)):
+            remove_noisy_weights(module)
+
+
+def _make_plain(layer: Layer) -> None:
+    plain = _plain_class(layer)
+    if isinstance(layer, TransposedLinear):
+        layer.theta.data = layer.theta.data.contiguous()
+    for name in layer._spreads:
+        del layer._parameters[name]
+    for name in CENTRES:
+        layer._buffers.pop(name, None)
+    for name in Layer.OWN_ATTRIBUTES:
+        vars(layer).pop(name, None)
+    LIVING_LAYERS.discard(layer)
+    layer.__class__ = plain
+
+
+def to_plain(model: M) -> M:
+    """A copy in its original classes, with zeros for the pruned weights.
+
+    It gives the outputs of `eval()`, and nothing of this package is left in it.
+    """
+    refuse_pruned(model)
+    copied = copy.deepcopy(model)
+    settle_noisy_weights(copied)
+    layers = layers_of(copied)
+    _write_zeros(layers)
+    for layer in layers:
+        _make_plain(layer)
+    for module in copied.modules():
+        for kind, switch in FAST_PATHS.items():
+            if isinstance(module, kind) and "_fast_path" in vars(module):
+                setattr(module, switch, vars(module).pop("_fast_path"))
+    return copied

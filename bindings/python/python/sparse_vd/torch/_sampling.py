@@ -1,0 +1,162 @@
+"""Drawing functions from a model's posterior."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _draws, _ops
+from ._dropout import SharedMasks, drops_in_training
+from ._layer import Layer
+from ._models import key_of_layer, layers_of
+
+
+@contextmanager
+def own_generator(model: nn.Module, seed: int | None) -> Iterator[None]:
+    """Inside, the generators of the model's devices start from `seed`, or else as they stand.
+
+    Afterwards they are as they were.
+    """
+    gpus = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
+    with torch.random.fork_rng(gpus, device_type="cuda"):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu].manual_seed(seed)
+        yield
+
+
+class Draw:
+    """One sample of all of a model's weights, which every position, token and call of a layer meets.
+
+    LRT would give each of those a sample of its own.
+    """
+
+    def __init__(self, model: nn.Module, shares_masks: bool) -> None:
+        self.layers = [layer for layer in layers_of(model) if layer._is_noisy]
+        self.dropping = [module for module in model.modules() if drops_in_training(module)]
+        if not (self.layers or self.dropping):
+            raise ValueError(
+                "the model has nothing to sample: no dropout, and no layer with noise; "
+                "`convert` it and train on, or fit `laplace`"
+            )
+        self._shares_masks = shares_masks
+        # Tied weights have one place, and so one sample.
+        self.places = {id(layer.theta): place for place, layer in enumerate(self.layers)}
+        self.key = 0
+
+    def renew(self) -> None:
+        """Takes the next sample from torch's generator."""
+        self.key = int(torch.randint(2**62, (), device="cpu"))
+
+    def key_of(self, layer: Layer, is_for_bias: bool = False) -> Tensor:
+        key = key_of_layer(self.key, 2 * self.places[id(layer.theta)] + is_for_bias)
+        return torch.full((), key, dtype=torch.int64, device=layer.theta.device)
+
+    def _bias_of(self, layer: Layer) -> Tensor | None:
+        *_, bias, spread = layer.kernel_slots()
+        if bias is None or spread is None:
+            return bias
+        key = self.key_of(layer, is_for_bias=True)
+        sample, _ = _draws.weight(bias[None], spread[None], key, None, layer._configs.bias_alone, 0)
+        return sample[0]
+
+    def run(self, layer: Layer, x: Tensor) -> Tensor | None:
+        if layer._masks_inputs:
+            if not self._shares_masks:
+                return None
+            ones = torch.ones(1, *x.shape[1:], dtype=torch.float32, device=x.device)
+            key = self.key_of(layer)
+            x = x * _ops.input_factors(ones, layer.kernel_slots(), key, layer._configs.usual).to(x)
+            weight = layer.theta
+        else:
+            weight = layer.drawn_weight(self.key_of(layer))
+        bias = self._bias_of(layer)
+        return layer.multiply(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+@contextmanager
+def modes_for(model: nn.Module, draw: Draw | None) -> Iterator[None]:
+    """The model runs as in `eval()`, but for the draw's noise. Afterwards it is as it was."""
+    modes = {module: module.training for module in model.modules()}
+    earlier_draws = {layer: layer._posterior_draw for layer in layers_of(model)}
+    dropping = [] if draw is None else draw.dropping
+    # Code that has dropout may also keep statistics in training.
+    buffers = [(module, dict(module._buffers)) for module in dropping]
+    values = [(own, own.clone()) for module in dropping for own in module.buffers(recurse=False)]
+    try:
+        for module in modes:
+            vars(module)["training"] = False
+        for layer in earlier_draws:
+            vars(layer)["_posterior_draw"] = draw if layer._is_noisy else None
+        for module in dropping:
+            vars(module)["training"] = True
+        # A fast path for inference would skip their children's dropout.
+        for module in modes if dropping else ():
+            if isinstance(module, nn.TransformerEncoderLayer):
+                vars(module)["training"] = True
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for module, training in modes.items():
+            vars(module)["training"] = training
+        for layer, earlier in earlier_draws.items():
+            vars(layer)["_posterior_draw"] = earlier
+        for module, table in buffers:
+            module._buffers.update(table)
+        for buffer, before in values:
+            buffer.data.copy_(before)
+
+
+class _OutermostCalls:
+    """Hooks that start a draw whenever the model, or a part of it, is called from outside."""
+
+    def __init__(self, model: nn.Module, draw: Draw, number: int | None) -> None:
+        self._model = model
+        self._draw = draw
+        self._number = number
+        self._depth = 0
+        self.during_a_call = ExitStack()
+
+    def enter(self, *_: Any) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        if self._number is None:
+            self._draw.renew()
+        elif self._draw.dropping:
+            self.during_a_call.enter_context(own_generator(self._model, self._number))
+            self.during_a_call.enter_context(SharedMasks())
+
+    def leave(self, *_: Any) -> None:
+        self._depth = max(self._depth - 1, 0)
+        if self._depth == 0:
+            self.during_a_call.close()
+
+
+@contextmanager
+def sampling(model: nn.Module, draw: int | None = None) -> Iterator[None]:
+    """Inside, the model's noise is on, torch's dropout too, and all else is as in `eval()`.
+
+    Each call of the model takes one fresh sample of the weights from torch's generator. A numbered
+    `draw` is one function instead, whatever the batch and its order, and leaves the generator
+    alone. Modes and buffers are put back afterwards.
+    """
+    number = None if draw is None else operator.index(draw) % 2**63
+    sample = Draw(model, shares_masks=number is not None)
+    if number is None:
+        sample.renew()
+    else:
+        with own_generator(model, number):
+            sample.renew()
+    calls = _OutermostCalls(model, sample, number)
+    with modes_for(model, sample), ExitStack() as hooks:
+        hooks.callback(calls.during_a_call.close)
+        for module in model.modules():
+            if module._modules or isinstance(module, Layer) or module in sample.dropping:
+                hooks.enter_context(module.register_forward_pre_hook(calls.enter, prepend=True))
+                hooks.enter_context(module.register_forward_hook(calls.leave, always_call=True))
+        yield
