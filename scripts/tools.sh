@@ -39,7 +39,8 @@ need_pinned_nvcc() {
 
 # Puts PyTorch (several GB) and what its tests use on PYTHONPATH.
 need_torch() {
-    install target/torch torch==2.16.0 numpy safetensors setuptools pytest==9.2.0 onnx==1.24.0 onnxruntime==1.32.0
+    install target/torch torch==2.16.0 numpy safetensors setuptools pytest==9.2.0 onnx==1.24.0 onnxruntime==1.32.0 \
+        onnxscript==0.7.2 transformers==5.27.1
     export PYTHONPATH=$PWD/target/torch
 }
 

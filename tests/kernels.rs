@@ -58,6 +58,10 @@ fn is_worth_running(case: &Case, precision: Precision, options: CudaOptions) -> 
         // shares out the work otherwise.
         "sparse_forward" if is_planned => precision == Precision::F32,
         "sparse_forward" => options.path == GpuPath::Hopper && is_unsplit,
+        // They are f32 at every precision.
+        "kl" | "update" | "count_kept" | "prune_groups" => {
+            is_planned && precision == Precision::F32
+        }
         // The layouts differ in how they are loaded, which depends only on the size of an element.
         "convolution" | "forward_mean" if case.name().contains("ChannelsFirst") => {
             is_planned && matches!(precision, Precision::Bf16 | Precision::F32)

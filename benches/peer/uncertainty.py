@@ -5,13 +5,13 @@ import copy
 import ctypes
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from bayesian_torch.models.dnn_to_bnn import dnn_to_bnn
 from fashion import small_resnet
 from laplace import Laplace
-from laplace.curvature import GGNInterface
 from run import interleave, set_up, timer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -44,7 +44,7 @@ def race(name: str, jobs: dict[str, Callable[[], object]], rounds: int) -> None:
 
 
 def laplace_jobs(examples: int) -> dict[str, Callable[[], object]]:
-    """Both fit the same random weights. The peer tries its batch sizes and its back ends."""
+    """Both fit the same random weights. The peer's time for an example grows with its batch."""
     model = small_resnet().cpu().eval()
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
@@ -57,19 +57,17 @@ def laplace_jobs(examples: int) -> dict[str, Callable[[], object]]:
     def ours() -> svd.Laplace:
         return svd.laplace(model, DataLoader(data, 32), select=indices, prior_precision=1.0)
 
-    def theirs(batch: int, backend: type | None) -> Laplace:
+    def theirs(batch: int) -> Laplace:
         subnetwork = {"subset_of_weights": "subnetwork", "subnetwork_indices": indices}
-        peer = Laplace(plain, "classification", hessian_structure="full", backend=backend, **subnetwork)
+        peer = Laplace(plain, "classification", hessian_structure="full", **subnetwork)
         peer.fit(DataLoader(data, batch))
         return peer
 
-    want = theirs(32, None).posterior_precision
+    want = theirs(4).posterior_precision
     print(f"the precisions differ by {(ours().precision() - want).norm() / want.norm():.1e}")
     return {
         "ours": ours,
-        "default @ 32": lambda: theirs(32, None),
-        "default @ 8": lambda: theirs(8, None),
-        "torch.func @ 32": lambda: theirs(32, GGNInterface),
+        **{f"laplace-torch @ {batch}": partial(theirs, batch) for batch in (2, 4, 8)},
         "ours, choosing by variance": lambda: svd.laplace(
             model, DataLoader(data, 32), size=SIZE, prior_precision=1.0
         ),

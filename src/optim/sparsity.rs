@@ -10,8 +10,6 @@ use crate::{Result, Threshold};
 
 /// The share of a run over which the sparsity rises.
 const RAMP: f64 = 0.7;
-/// After that, the KL keeps this share of its weight, so that the survivors fit the data closely.
-const SETTLED_KL: f64 = 0.1;
 /// The threshold is set at least this many steps apart, and at most so many times in a run.
 const INTERVAL: u64 = 20;
 const MOST_REVIEWS: u64 = 1000;
@@ -27,10 +25,7 @@ pub enum Sparsity {
 }
 
 impl Sparsity {
-    /// The KL's weight for a network that starts from nothing.
-    pub const KL_WEIGHT: f64 = 0.5;
-
-    /// The KL's weight for one that has been trained.
+    /// The KL's weight for a network that has been trained already.
     pub const FINE_TUNING_KL_WEIGHT: f64 = 0.1;
 
     /// How it gets there.
@@ -41,7 +36,7 @@ impl Sparsity {
     pub const FINE_TUNING_SPREAD: f64 = -6.0;
 
     /// The learning rate of its spreads, which have far further to go than its weights.
-    pub const FINE_TUNING_SPREAD_RATE: f64 = 0.03;
+    pub const FINE_TUNING_SPREAD_RATE: f64 = 0.01;
 
     /// Fails unless it leaves some of this many weights.
     pub fn check(self, weights: u64) -> Result<()> {
@@ -111,9 +106,22 @@ pub struct SparsitySchedule {
     pub target: Sparsity,
     /// The steps in the run.
     pub steps: u64,
+    /// The share of its weight that the KL keeps once the sparsity has stopped rising. Less lets
+    /// the survivors fit the data more closely.
+    pub settled_kl: f64,
 }
 
 impl SparsitySchedule {
+    /// For a long run, which starts from nothing.
+    pub fn for_training(target: Sparsity, steps: u64) -> Self {
+        Self { target, steps, settled_kl: 0.5 }
+    }
+
+    /// For a short run, which starts from a trained network.
+    pub fn for_fine_tuning(target: Sparsity, steps: u64) -> Self {
+        Self { target, steps, settled_kl: 0.1 }
+    }
+
     fn progress(self, step: u64) -> f64 {
         (step as f64 / (RAMP * self.steps as f64)).min(1.0)
     }
@@ -148,7 +156,7 @@ impl SparsitySchedule {
         match self.progress(step) {
             _ if has_done_enough => 0.0,
             ..1.0 => 1.0,
-            _ => SETTLED_KL,
+            _ => self.settled_kl,
         }
     }
 

@@ -28,7 +28,7 @@ pub struct TrainConfig {
     /// How β gets there.
     pub warm_up: WarmUp,
     /// What Sparse VD is to end with; by default, whatever the KL leaves. The run then sets the
-    /// layers' thresholds. [`with_sparsity`](Self::with_sparsity) also gives the β that suits it.
+    /// layers' thresholds. [`with_sparsity`](Self::with_sparsity) also gives the warm-up that suits it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sparsity: Option<Sparsity>,
     /// For layers whose weights have no prior; 0 by default.
@@ -67,9 +67,12 @@ impl Default for TrainConfig {
 }
 
 impl TrainConfig {
-    /// Trains to this sparsity, with the KL's weight that suits that.
-    pub fn with_sparsity(self, sparsity: Sparsity) -> Self {
-        Self { sparsity: Some(sparsity), kl_weight: Sparsity::KL_WEIGHT, ..self }
+    /// Trains to this sparsity. β then rises over at most a tenth of the run, so that the KL has
+    /// sorted the weights by the time that most of them go.
+    pub fn with_sparsity(mut self, sparsity: Sparsity) -> Self {
+        self.sparsity = Some(sparsity);
+        self.warm_up.ramp.fraction = self.warm_up.ramp.fraction.min(0.1);
+        self
     }
 
     /// Sets the epochs to suit a table of any size: 200, or as many as make the run at least 6,000

@@ -40,7 +40,7 @@ impl Sequential {
 
 impl Trainer<'_> {
     fn sparsity_schedule(&self) -> Option<SparsitySchedule> {
-        Some(SparsitySchedule { target: self.config.sparsity?, steps: self.total_steps() })
+        Some(SparsitySchedule::for_training(self.config.sparsity?, self.total_steps()))
     }
 
     /// Those of dead units that have left the run count too.

@@ -31,7 +31,7 @@ impl Schedule {
     fn new(sparsity: Option<f64>, steps: u64, weights: u64) -> Result<Self> {
         let target = sparsity.map_or(Sparsity::TwoOfFour, Sparsity::Fraction);
         target.check(weights)?;
-        Ok(Self { schedule: SparsitySchedule { target, steps }, weights })
+        Ok(Self { schedule: SparsitySchedule::for_fine_tuning(target, steps), weights })
     }
 
     fn check_width(&self, layer: &str, channels: usize) -> Result<()> {

@@ -45,11 +45,11 @@ pub struct Train {
     /// End with two of each four weights pruned, as sparse tensor cores need
     #[arg(long, value_parser = pattern(), conflicts_with = "sparsity")]
     pub pattern: Option<Sparsity>,
-    /// The KL's weight after its warm-up; more prunes harder [default: 1; with --sparsity, 0.5]
+    /// The KL's weight after its warm-up; more prunes harder [default: 1]
     #[arg(long, value_parser = kl_weight)]
     pub kl_weight: Option<f64>,
     /// The share of the run over which the KL's weight rises; less prunes harder [default: 0.4;
-    /// for a long run of lenet-5, 0.075]
+    /// with --sparsity, 0.1; for a long run of lenet-5, 0.075]
     #[arg(long, value_name = "FRACTION", value_parser = fraction)]
     pub warm_up: Option<f64>,
     /// For the methods whose weights have no prior [default: 0]

@@ -19,6 +19,9 @@ class Configs(NamedTuple):
     channels_last_mean: str
     """For images that lie that way. It is the usual one if that would change the result."""
     channels_last_sample: str
+    plain: str
+    """For weights that have been drawn already."""
+    plain_channels_last: str
     weights_alone: str
     """For drawing the weights, as a matrix with a spread for each."""
     bias_alone: str
@@ -29,12 +32,15 @@ class Configs(NamedTuple):
         usual = json.dumps(entry)
         native = _ops.compiled(usual).native
         channels_last = json.dumps(entry | {"channels_last": True})
+        plain = entry | {"method": {"name": "dense"}}
         dimensions: Sequence[int] = native.parameters[0].dimensions
         rows, *others = dimensions
         return cls(
             usual=usual,
             channels_last_mean=channels_last if native.suits_channels_last(False) else usual,
             channels_last_sample=channels_last if native.suits_channels_last(True) else usual,
+            plain=json.dumps(plain),
+            plain_channels_last=json.dumps(plain | {"channels_last": True}),
             weights_alone=_of_matrix(entry, rows, math.prod(others)),
             bias_alone=_of_matrix(entry, 1, rows),
         )

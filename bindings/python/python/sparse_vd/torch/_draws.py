@@ -47,8 +47,9 @@ class Normal(NamedTuple):
     def native(self) -> _native.Normal:
         return _native.Normal(matrix(self.mean), matrix(self.variance))
 
-    def sample(self, key: Tensor) -> Tensor:
-        y = torch.empty_like(self.mean)
+    def samples(self, key: Tensor, count: int = 1) -> Tensor:
+        """Each one's rows follow the last one's."""
+        y = self.mean.new_empty(count * len(self.mean), self.mean.shape[1])
         with place_of(y, [key]) as place:
             self.native().sample_outputs(place, noise_of(key, row_offset=0), matrix(y))
         return y

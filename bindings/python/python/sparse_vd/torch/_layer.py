@@ -55,7 +55,10 @@ class PosteriorDraw(Protocol):
 
     def key_of(self, layer: "Layer") -> Tensor: ...
 
-    def run(self, layer: "Layer", x: Tensor) -> Tensor | None:
+    def weight_of(self, layer: "Layer") -> Tensor:
+        """The sample of its noisy weights, as the kernels take them."""
+
+    def run(self, layer: "Layer", x: Tensor, channels_last: bool) -> Tensor | None:
         """None leaves it to the layer's own pass."""
 
 
@@ -98,10 +101,6 @@ class Layer(nn.Module):
     )
 
     def _shape_entry(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """What `_run` would give with these values and no noise, on PyTorch's kernels."""
         raise NotImplementedError
 
     @property
@@ -333,6 +332,9 @@ class Layer(nn.Module):
         theta = self.theta
         if theta.is_meta:
             return theta
+        if self._posterior_draw is not None and not self._masks_inputs:
+            self._was_called = True
+            return self.oriented(self._posterior_draw.weight_of(self)).to(theta.dtype)
         return self.drawn_weight(*self._start_pass(theta, rows_each=1)).to(theta.dtype)
 
     def _check_the_start(self) -> None:
@@ -377,14 +379,14 @@ class Layer(nn.Module):
             raise TypeError(f"sparse_vd computes in float32, bfloat16 and float16, not {dtype}")
         if torch.is_autocast_enabled(kind):
             dtype = torch.get_autocast_dtype(kind)
-        if self._posterior_draw is not None:
-            self._was_called = True
-            if (drawn := self._posterior_draw.run(self, x)) is not None:
-                return drawn.to(dtype)
-        key, row_offset = self._start_pass(x, rows_each)
         computed_in = torch.float32 if kind == "cpu" else dtype
         if x.dtype is not computed_in:
             x = x.to(computed_in)
+        if self._posterior_draw is not None:
+            self._was_called = True
+            if (drawn := self._posterior_draw.run(self, x, channels_last)) is not None:
+                return drawn.to(dtype)
+        key, row_offset = self._start_pass(x, rows_each)
         configs, threshold = self._configs_now()
         config = configs.usual
         if channels_last:

@@ -4,7 +4,6 @@ from typing import Any, Literal, Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from . import _shapes
 from ._layer import Layer, Options
@@ -35,9 +34,6 @@ class Linear(Layer, nn.Linear):
     def _shape_entry(self) -> dict[str, Any]:
         return linear_entry(self.in_features, self.out_features)
 
-    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.linear(x, weight, bias)
-
     def forward(self, input: Tensor) -> Tensor:
         return _shapes.run_on_features(self, input, self.in_features, self.out_features)
 
@@ -65,9 +61,6 @@ class TransposedLinear(Layer):
 
     def kernel_slots(self) -> list[Tensor | None]:
         return [None if slot is None else slot.t() for slot in super().kernel_slots()]
-
-    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.linear(x, weight.t(), bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return _shapes.run_on_features(self, x, self.nx, self.nf)
@@ -121,9 +114,6 @@ class Convolution(Layer):
             "out_channels": int(self.out_channels),
             "groups": int(self.groups),
         } | _shapes.window_of(self)
-
-    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _shapes.convolve(self, x, weight, bias)
 
     def forward(self, input: Tensor) -> Tensor:
         return _shapes.run_on_images(self, input, has_channels_last(self.theta))

@@ -45,7 +45,8 @@ class Draw:
             )
         self._shares_masks = shares_masks
         # Tied weights have one place, and so one sample.
-        self.places = {id(layer.theta): place for place, layer in enumerate(self.layers)}
+        self._weight_places = {id(layer.theta): 2 * at for at, layer in enumerate(self.layers)}
+        self._bias_places = {layer: 2 * at + 1 for at, layer in enumerate(self.layers)}
         self.key = 0
 
     def renew(self) -> None:
@@ -53,29 +54,35 @@ class Draw:
         self.key = int(torch.randint(2**62, (), device="cpu"))
 
     def key_of(self, layer: Layer, is_for_bias: bool = False) -> Tensor:
-        key = key_of_layer(self.key, 2 * self.places[id(layer.theta)] + is_for_bias)
+        place = self._bias_places[layer] if is_for_bias else self._weight_places[id(layer.theta)]
+        key = key_of_layer(self.key, place)
         return torch.full((), key, dtype=torch.int64, device=layer.theta.device)
 
-    def _bias_of(self, layer: Layer) -> Tensor | None:
-        *_, bias, spread = layer.kernel_slots()
-        if bias is None or spread is None:
-            return bias
+    def weight_of(self, layer: Layer) -> Tensor:
+        return layer.oriented(layer.drawn_weight(self.key_of(layer)))
+
+    def bias_of(self, layer: Layer) -> Tensor:
+        """The sample of a noisy bias."""
+        *_, bias, spread = _ops.present(*layer.kernel_slots())
         key = self.key_of(layer, is_for_bias=True)
         sample, _ = _draws.weight(bias[None], spread[None], key, None, layer._configs.bias_alone, 0)
         return sample[0]
 
-    def run(self, layer: Layer, x: Tensor) -> Tensor | None:
-        if layer._masks_inputs:
-            if not self._shares_masks:
-                return None
-            ones = torch.ones(1, *x.shape[1:], dtype=torch.float32, device=x.device)
-            key = self.key_of(layer)
-            x = x * _ops.input_factors(ones, layer.kernel_slots(), key, layer._configs.usual).to(x)
-            weight = layer.theta
+    def run(self, layer: Layer, x: Tensor, channels_last: bool) -> Tensor | None:
+        slots = layer.kernel_slots()
+        weight, _, bias, bias_spread = slots
+        if not layer._masks_inputs:
+            weight = self.weight_of(layer)
+        elif self._shares_masks:
+            ones = x.new_ones(1, *x.shape[1:], dtype=torch.float32)
+            x = x * _ops.input_factors(ones, slots, self.key_of(layer), layer._configs.usual).to(x)
         else:
-            weight = layer.drawn_weight(self.key_of(layer))
-        bias = self._bias_of(layer)
-        return layer.multiply(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+            return None
+        if bias_spread is not None:
+            bias = self.bias_of(layer)
+        config = layer._configs.plain_channels_last if channels_last else layer._configs.plain
+        y: Tensor = _ops.layer(x, weight, None, bias, None, None, None, config, 0)[0]
+        return y
 
 
 @contextmanager
