@@ -171,7 +171,7 @@ struct NarrowGrid {
 // `first` and `second` are w and s, or their gradients.
 struct PosteriorParams {
   Matrix theta, spread, first, second;
-  Matrix centre;  // a Gaussian prior's means, if they are not zero
+  Matrix centre;             // a Gaussian prior's means, if they are not zero
   const float* live_factor;  // if not null, it multiplies `factor`
   float prior_precision, log_prior_scale, cutoff, factor;
   uint32_t accumulate, padding;

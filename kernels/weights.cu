@@ -34,7 +34,8 @@ struct Weights {
   DEVICE void count_from_centre(const PosteriorParams& p, const Ragged<8>& octet) {
     if (kPrior != kGaussian || !present(p.centre)) return;
     at_place(p.centre.aligned, octet, [&](auto place) {
-      theta = theta.zip(place.read(p.centre), [](float mean, float centre) { return mean - centre; });
+      theta =
+          theta.zip(place.read(p.centre), [](float mean, float centre) { return mean - centre; });
     });
   }
 

@@ -75,7 +75,7 @@ def laplace_jobs(examples: int) -> dict[str, Callable[[], object]]:
 
 
 def prediction_jobs(model: nn.Module, x: Tensor) -> dict[str, Callable[[], object]]:
-    """Mean field with the same deviations. The peer makes only the probabilities' mean and variance."""
+    """Mean field with the same deviations. The peer makes only a mean and a variance."""
     converted = svd.convert(copy.deepcopy(model), method="mean-field", initial_spread=RHO)
     peer = copy.deepcopy(model).to(memory_format=torch.contiguous_format)
     prior = {"prior_mu": 0.0, "prior_sigma": 1.0, "posterior_mu_init": 0.0}
@@ -113,7 +113,8 @@ def main() -> None:
         race(f"ResNet, {options.examples} examples", jobs, options.rounds)
         print({side: f"{peak_megabytes(job):.0f} MB" for side, job in jobs.items()})
         return
-    cases = [("784-300-100-10", perceptron(784, 300, 100, 10), (784,), [1, 100, 1000])]
+    cases: list[tuple[str, nn.Module, tuple[int, ...], list[int]]] = []
+    cases += [("784-300-100-10", perceptron(784, 300, 100, 10), (784,), [1, 100, 1000])]
     cases += [("40-512-512-3", perceptron(40, 512, 512, 3), (40,), [16, 500])]
     cases += [("ResNet", small_resnet().cpu(), (1, 28, 28), [1, 100])]
     for name, model, shape, batches in cases:

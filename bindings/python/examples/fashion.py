@@ -1,6 +1,6 @@
 """What the examples on Fashion-MNIST share: the data, two small networks, and scoring.
 
-The images are by Zalando Research, under the MIT licence. Debian's `dataset-fashion-mnist` has them.
+The images are by Zalando Research, under the MIT licence, from Debian's `dataset-fashion-mnist`.
 """
 
 import gzip

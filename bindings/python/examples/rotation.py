@@ -2,7 +2,7 @@
 
     python rotation.py --other mnist/ --plot rotation.svg
 
-It trains on Fashion-MNIST. `--other` is a folder of MNIST's IDX files, and the plot needs matplotlib.
+It trains on Fashion-MNIST. `--other` is a folder of MNIST's IDX files. The plot needs matplotlib.
 """
 
 import argparse
@@ -37,7 +37,9 @@ def train(model: nn.Module, adam: svd.Adam, data: fashion.Examples, steps: int) 
     return model
 
 
-def predictors(data: fashion.Examples, unseen: fashion.Examples, steps: int) -> dict[str, Predictor]:
+def predictors(
+    data: fashion.Examples, unseen: fashion.Examples, steps: int
+) -> dict[str, Predictor]:
     point = fashion.small_resnet()
     train(point, svd.Adam(point, 5e-3), data, steps)
     dropout = fashion.small_resnet(dropout=0.1)

@@ -68,7 +68,9 @@ class Run:
         return svd.to_plain(model)
 
     def sparse_vd(self, model: nn.Module, sparsity: float) -> nn.Module:
-        svd.convert(model, skip=[name for name, _ in model.named_parameters() if name == "positions"])
+        svd.convert(
+            model, skip=[name for name, _ in model.named_parameters() if name == "positions"]
+        )
         adam = svd.Adam(svd.parameter_groups(model, self.rate))
         examples = len(self.data.labels)
         schedule = svd.Schedule(model, self.steps, examples, sparsity=sparsity, optimizer=adam)

@@ -36,6 +36,17 @@ class Reader(nn.Module):
         return x
 
 
+class Aliased(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.holder = nn.Module()
+        self.holder.layer = nn.Linear(4, 4)
+
+    def forward(self, x):
+        layer = self.holder.layer
+        return layer(x) @ layer.weight
+
+
 class Doubled(nn.Linear):
     def forward(self, input):
         return 2 * super().forward(input)
@@ -62,6 +73,7 @@ MODULES = {
     "lstm": (lambda: First(nn.LSTM(4, 4, 2, bidirectional=True)), (3, 2, 4)),
     "cell": (lambda: First(nn.GRUCell(4, 4), 2), (2, 4)),
     "reader": (Reader, (2, 4)),
+    "aliased": (Aliased, (2, 4)),
     "subclass": (lambda: Doubled(4, 3), (2, 4)),
     "tied": (Tied, (2, 3)),
 }
@@ -165,6 +177,21 @@ def test_the_user_leaves_layers_out_and_adds_matrices():
     assert not svd.weights(model)
     svd.convert(model, skip=["looped.1", model.direct], include="table")
     assert [weight.name for weight in svd.weights(model)] == ["table", "looped.0.weight"]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_computed_weights_are_left_out_and_survive_the_ways_out(tmp_path):
+    model = nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 4)), nn.Linear(4, 4)).eval()
+    with pytest.warns(UserWarning, match="0.weight_v .a weight is computed from it"):
+        svd.convert(model, include="0")
+    x = torch.randn(2, 4)
+    want = model(x)
+    with torch.no_grad():
+        close(svd.to_plain(model)(x), want)
+        close(svd.prune(model)(x), want)
+    nn.utils.parametrizations.weight_norm(model[1])
+    with pytest.raises(TypeError, match="`1` are computed"):
+        svd.save_state(model, tmp_path / "state")
 
 
 def test_a_new_method_reaches_every_weight():

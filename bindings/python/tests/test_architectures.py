@@ -20,7 +20,11 @@ ENCODER = {
     "intermediate_size": 32,
 }
 MODELS = {
-    "ResNetForImageClassification": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},
+    "ResNetForImageClassification": {
+        "embedding_size": 8,
+        "hidden_sizes": [8, 16],
+        "depths": [1, 1],
+    },
     "MobileNetV2ForImageClassification": {"depth_multiplier": 0.1, "finegrained_output": False},
     "ViTForImageClassification": ENCODER | {"image_size": 32, "patch_size": 8},
     "BertForSequenceClassification": ENCODER | {"vocab_size": 40},

@@ -53,18 +53,35 @@ def test_opcheck_passes(method, device, filled_memory):
         )
         for noise in key, None:
             torch.library.opcheck(
-                ops.layer, (x.requires_grad_(), *layer.slots(), noise, None, layer._configs.usual, -1)
+                ops.layer,
+                (x.requires_grad_(), *layer.slots(), noise, None, layer._configs.usual, -1),
             )
         y, saved = ops.layer(x, *layer.slots(), key, None, layer._configs.usual, -1)
         torch.library.opcheck(
             ops.layer_backward,
-            (y.detach(), saved, x.detach(), parameters, key, None, layer._configs.usual, -1, True, True),
+            (
+                y.detach(),
+                saved,
+                x.detach(),
+                parameters,
+                key,
+                None,
+                layer._configs.usual,
+                -1,
+                True,
+                True,
+            ),
         )
         if layer._spreads:
             torch.library.opcheck(ops.kl, (*layer.slots(), None, None, layer._configs.usual))
             torch.library.opcheck(
                 ops.kl_backward,
-                (torch.ones(2, dtype=torch.float64).to(device), parameters, [], layer._configs.usual),
+                (
+                    torch.ones(2, dtype=torch.float64).to(device),
+                    parameters,
+                    [],
+                    layer._configs.usual,
+                ),
             )
 
 

@@ -1,6 +1,7 @@
 """Subnetwork Laplace on any model."""
 
 import copy
+import functools
 import io
 import math
 
@@ -108,6 +109,27 @@ def test_it_matches_explicit_jacobians_in_float64(make, likelihood, device):
         )
 
 
+class Padded(nn.Module):
+    def __init__(self, wrap=lambda encoder, *arguments: encoder(*arguments)):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.encoder, self.wrap = nn.TransformerEncoder(layer, 2), wrap
+
+    def forward(self, x):
+        is_padding = torch.tensor([False, False, True]).expand(len(x), 3)
+        return self.wrap(self.encoder, x, None, is_padding)[:, 0]
+
+
+def test_it_follows_fast_paths_and_checkpoints_and_refuses_a_model_with_no_gradients():
+    model, x = Padded(), torch.randn(5, 3, 4)
+    want = svd.laplace(model, x, size=20, prior_precision=1.0).precision()
+    model.wrap = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+    close(svd.laplace(model, x, size=20, prior_precision=1.0).precision(), want)
+    model.wrap = torch.no_grad()(lambda encoder, *arguments: encoder(*arguments))
+    with pytest.raises(ValueError, match="no gradient reaches"):
+        svd.laplace(model, x, prior_precision=1.0)
+
+
 def labelled(rows):
     x = torch.randn(rows, 3)
     return x, (x[:, 0] + torch.randn(rows) > 0).long()
@@ -127,7 +149,9 @@ def memoriser(x, y):
 def test_on_a_chain_it_matches_the_command_line(select, command, tmp_path):
     x, y = labelled(50)
     model = svd.convert(memoriser(x, y), initial_spread=-4.0)
-    rows = [",".join(map(str, [*row, int(label)])) for row, label in zip(x.tolist(), y, strict=True)]
+    rows = [
+        ",".join(map(str, [*row, int(label)])) for row, label in zip(x.tolist(), y, strict=True)
+    ]
     table, saved, fitted = (tmp_path / name for name in ("t.csv", "model", "posterior"))
     table.write_text("\n".join(["a,b,c,target", *rows]))
     svd.save(model, saved, features=["a", "b", "c"])
@@ -194,4 +218,6 @@ def test_a_posterior_comes_back_from_its_state():
 )
 def test_misuse_names_its_cause(options, cause):
     with pytest.raises((ValueError, MemoryError), match=cause):
-        svd.laplace(nn.Linear(1000, 1000), torch.ones(2, 1000), **{"prior_precision": 1.0} | options)
+        svd.laplace(
+            nn.Linear(1000, 1000), torch.ones(2, 1000), **{"prior_precision": 1.0} | options
+        )

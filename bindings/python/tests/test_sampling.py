@@ -81,6 +81,31 @@ def test_a_numbered_draw_is_one_function(method, device):
     assert torch.equal(torch.get_rng_state(), generator)
 
 
+class DropPath(nn.Module):
+    drop_rate = 0.5
+
+    def forward(self, x):
+        if not self.training:
+            return x
+        return x + x * x.new_empty(len(x), 1).bernoulli_(1 - self.drop_rate)
+
+
+def test_a_numbered_draw_shares_every_kind_of_mask_and_runs_in_parts():
+    model = nn.Sequential(nn.Dropout(0.3), nn.Dropout(0.3), nn.AlphaDropout(0.3), DropPath())
+    x = torch.randn(20, 200)
+    with svd.sampling(model, draw=1):
+        close(model(x.flip(0)).flip(0), model(x))
+        close(model[3](model[2](model[1](model[0](x)))), model(x))
+        assert not torch.equal(model[0](x), model[1](x))
+
+
+def test_a_loaders_batch_is_a_pair_and_a_ruled_out_class_has_no_share():
+    model, x = nn.Sequential(nn.Dropout(), nn.Linear(1, 3)), torch.randn(5, 1)
+    model[1].bias.data[0] = -math.inf
+    prediction = svd.predict(model, [x, torch.ones(5, dtype=torch.long)], 10)
+    assert prediction.mean[:, 0].tolist() == [0] * 5 and prediction.mutual_information.min() > 0
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_modes_buffers_hooks_and_the_generator_stay_as_they_were(fails):
     model, x = network(dropout=0.5), torch.randn(6, 2 + fails, 4, 4)
@@ -171,6 +196,7 @@ def test_it_agrees_with_the_command_line(command, tmp_path):
         (lambda x: svd.predict(svd.Linear(4, 1), x), '"bernoulli"'),
         (lambda x: svd.predict(svd.Linear(4, 2), x, 2, svd.GaussianLikelihood(3)), "2 outputs"),
         (lambda x: svd.predict(svd.Linear(4, 2), x, -1), "not -1"),
+        (lambda x: svd.predict(svd.Linear(4, 2), x * math.nan), "hold NaN"),
         (lambda x: svd.predict(svd.Linear(4, 2), x[:0]), "no examples"),
         (lambda x: svd.predict(svd.Linear(4, 2), x).metrics(torch.arange(5)), "a label 2"),
         (lambda x: svd.predict(svd.Linear(4, 2), x).metrics(), "no targets"),

@@ -60,6 +60,36 @@ def test_the_pattern_keeps_two_of_each_four_inputs(order, device):
         assert (groups.count_nonzero(1) == 2).all()
 
 
+def test_a_layer_that_starts_from_zeros_learns_and_then_gets_its_mask():
+    model = network()
+    nn.init.zeros_(model[6].weight)
+    model[6].log_sigma2.data.fill_(-10)
+    train(model.train(), *start(model, sparsity=0.5))
+    assert model[6].mask_in_training and 10 < model[6].kept() < 90
+    assert abs(model[6].log_sigma2.median() - model[4].log_sigma2.median()) < 3
+
+
+def test_the_zeros_outlast_the_run():
+    model = network()
+    train(model, *start(model, sparsity=0.9))
+    x, pruned = torch.randn(3, 4, 5, 5), zeros(model)
+    assert torch.equal(torch.cat([own.theta.flatten() == 0 for own in svd.weights(model)]), pruned)
+    train(model, *start(model, sparsity=0.95), range(6))
+    assert zeros(model)[pruned].all()
+    before = model.eval()(x)
+    close(svd.convert(model, moped=0.1)(x), before)
+
+
+def test_a_moving_average_of_the_state_follows_the_threshold():
+    model = network()
+    adam, schedule = start(model, sparsity=0.9)
+    average = copy.deepcopy(model)
+    train(model, adam, schedule, range(30))
+    for own, new in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+        own.copy_(new)
+    assert svd.compression(average) == svd.compression(model) > 2
+
+
 def test_a_checkpoint_continues_the_run_and_the_model_alone_keeps_its_mask():
     model = network()
     parts = (model, *start(model, sparsity=0.9))

@@ -37,7 +37,7 @@ class Batch(NamedTuple):
         return (self.rows(slice(start, start + size)) for start in range(0, self.examples, size))
 
     def beside(self, model: nn.Module) -> "Batch":
-        """On the device of the model's first parameter, and in f32 if only it has half precision."""
+        """On the device of the model's first parameter, and widened to f32 if that is."""
         first = next(model.parameters(), None)
         if first is None:
             return self
@@ -89,13 +89,25 @@ def _batch(given: Any) -> Batch:
     return batch
 
 
+def _is_pair(data: Any) -> bool:
+    """Inputs with their targets, and not two batches."""
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        return False
+    inputs, targets = data
+    if not isinstance(inputs, Tensor | Mapping) or isinstance(targets, Mapping):
+        return False
+    if isinstance(inputs, Tensor) and isinstance(targets, Tensor):
+        is_alike = (inputs.shape[1:], inputs.dtype) == (targets.shape[1:], targets.dtype)
+        return not is_alike or inputs.shape == targets.shape
+    return True
+
+
 def batches_of(data: Data) -> Iterator[Batch]:
-    """`data` is one batch, a tuple of its inputs and targets, or a loader."""
+    """`data` is one batch, a pair of its inputs and targets, or a loader."""
     if isinstance(data, torch.utils.data.Dataset) and not isinstance(data, Iterable):
         raise TypeError("a Dataset gives single examples; put it in a DataLoader")
-    is_pair = isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], tuple | list)
     is_empty = True
-    for given in [data] if isinstance(data, Tensor | Mapping) or is_pair else data:
+    for given in [data] if isinstance(data, Tensor | Mapping) or _is_pair(data) else data:
         batch = _batch(given)
         if batch.examples:
             is_empty = False

@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Iterator
 from types import CodeType, FunctionType
+from typing import Any
 
 from torch import nn
 
@@ -23,7 +24,7 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
 
 
 @functools.lru_cache(1024)
-def _reached_code(kind: type) -> list[CodeType]:
+def _reached_code(kind: Any) -> list[CodeType]:
     """`forward`, with the methods and its own file's functions that it names, and so on."""
     bases = [base for base in kind.__mro__ if base not in nn.Module.__mro__]
 
@@ -49,11 +50,11 @@ def _reached_code(kind: type) -> list[CodeType]:
 
 def names_in_forward(module: nn.Module) -> set[str]:
     """The attributes and the globals that it uses."""
-    return {name for code in _reached_code(type(module)) for name in code.co_names}
+    return {name for code in _reached_code(module.__class__) for name in code.co_names}
 
 
 @functools.lru_cache(4096)
-def _paths_read(kind: type, attribute: str) -> set[str | None]:
+def _paths_read(kind: Any, attribute: str) -> set[str | None]:
     """The `a.b` of each `self.a.b.ATTRIBUTE` whose values it uses, and None for any other owner."""
     paths: set[str | None] = set()
     for code in _reached_code(kind):
@@ -80,27 +81,30 @@ def _paths_read(kind: type, attribute: str) -> set[str | None]:
     return paths
 
 
-def _within_reach(parent: nn.Module) -> Iterator[nn.Module]:
-    for child in parent.children():
-        yield child
-        if isinstance(child, _CONTAINERS):
-            yield from _within_reach(child)
+def _within_reach(
+    module: nn.Module, names: set[str], is_parent: bool = True
+) -> Iterator[nn.Module]:
+    """A parent's children, and those further down that its code can get at with these names."""
+    for name, child in module.named_children():
+        if is_parent or name in names or isinstance(module, _CONTAINERS):
+            yield child
+            yield from _within_reach(child, names, is_parent=False)
 
 
 def read_by_parents(model: nn.Module, attribute: str) -> set[nn.Module]:
     """The modules whose tensor of this name some other module's `forward` may compute with.
 
-    Where the code does not say whose it is, as in a loop, all of that module's children count.
+    Where the code does not say whose it is, as in a loop, all modules within its reach count.
     """
     read: set[nn.Module] = set()
     for parent in model.modules():
         # They read weights only on a fast path, which is turned off.
         if type(parent) in (nn.TransformerEncoderLayer, nn.TransformerEncoder):
             continue
-        paths = _paths_read(type(parent), attribute) - {""} if parent._modules else set()
+        paths = _paths_read(parent.__class__, attribute) - {""} if parent._modules else set()
         if paths:
             descendants = dict(parent.named_modules(remove_duplicate=False))
             read.update(descendants[path] for path in paths if path in descendants)
             if None in paths:
-                read.update(_within_reach(parent))
+                read.update(_within_reach(parent, names_in_forward(parent)))
     return read

@@ -4,7 +4,7 @@ import fnmatch
 import math
 import warnings
 from collections.abc import Iterable
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, TypeAlias, TypeVar, Unpack, overload
 
 import torch
 from torch import nn
@@ -21,7 +21,7 @@ from ._noisy_weight import SUFFIX, NoisyWeight, draw_when_read, own_class
 
 M = TypeVar("M", bound=nn.Module)
 
-Choice = str | nn.Module | Iterable[str | nn.Module]
+Choice: TypeAlias = str | nn.Module | Iterable[str | nn.Module]
 
 _CONVOLUTIONS = {nn.Conv1d: Conv1d, Conv1d: Conv1d, nn.Conv2d: Conv2d, Conv2d: Conv2d}
 _CONVOLUTION_ARGUMENTS = (
@@ -202,6 +202,9 @@ def convert(  # type: ignore[misc,unused-ignore]
     if left_out:
         _warn(left_out)
 
+    for holders in planned:
+        if (earlier_layer := holders[0].layer()) is not None:
+            earlier_layer.zero_pruned_weights()
     layers = _new_layers(planned, options)
     for layer in layers.values():
         layer.allow_a_zero_start()

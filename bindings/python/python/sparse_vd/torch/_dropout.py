@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -16,6 +17,8 @@ _MODULES = (
 )
 # Each multiplies its input by a mask.
 _FUNCTIONS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
+# Each also shifts it.
+_SHIFTING = (functional.alpha_dropout, functional.feature_alpha_dropout)
 
 
 def _is_dropout(name: str) -> bool:
@@ -48,8 +51,18 @@ class SharedMasks(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function not in _FUNCTIONS or not args or args[0].dim() < 2 or not kwargs["training"]:
+        is_on_a_batch = bool(args) and isinstance(args[0], Tensor) and args[0].dim() > 1
+        # Stochastic depth draws its masks so.
+        if function is Tensor.bernoulli_ and is_on_a_batch:
+            x, *others = args
+            return x.copy_(function(x.new_empty(1, *x.shape[1:]), *others, **kwargs))
+        if function not in _FUNCTIONS + _SHIFTING or not (is_on_a_batch and kwargs["training"]):
             return function(*args, **kwargs)
         x, *others = args
-        factors = function(x.new_ones(1, *x.shape[1:]), *others, **kwargs)
-        return x.mul_(factors) if kwargs["inplace"] else x * factors
+        shift = x.new_zeros(1, *x.shape[1:])
+        ones = torch.ones_like(shift)
+        if function in _SHIFTING:
+            with torch.random.fork_rng([x.device] if x.is_cuda else [], device_type="cuda"):
+                shift = function(shift, *others, **kwargs)
+        y = torch.addcmul(shift, x, function(ones, *others, **kwargs) - shift)
+        return x.copy_(y) if kwargs["inplace"] else y

@@ -57,6 +57,9 @@ class Holder(NamedTuple):
             return "not a plain floating-point parameter"
         if not parameter.numel():
             return "empty"
+        is_parametrisation = isinstance(self.module, nn.utils.parametrize.ParametrizationList)
+        if is_parametrisation or self.name.endswith(("_v", "_orig")):
+            return "a weight is computed from it"
         if "forward" in vars(self.module):
             return "its module's `forward` is patched"
         if isinstance(self.module, _EMBEDDINGS):

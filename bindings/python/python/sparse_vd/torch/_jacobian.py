@@ -107,14 +107,18 @@ class Columns:
         stacks: dict[tuple[int, int], Tensor] = {}
         for number, direction in enumerate(directions):
             for call, g in enumerate(tape.gradients(direction)):
-                for which, picks in enumerate([] if g is None else self._picks[tape.calls[call].layer]):
+                for which, picks in enumerate(
+                    [] if g is None else self._picks[tape.calls[call].layer]
+                ):
                     assert g is not None
                     used = tape.by_example(call, g).transpose(0, 1)
                     if (call, which) not in stacks:
                         shape = (len(picks.runs), tape.examples, len(directions), used.shape[2])
                         stacks[call, which] = g.new_empty(shape)
                     is_whole = len(picks.runs) == len(used)
-                    stacks[call, which][:, :, number] = used if is_whole else used[picks.used_outputs]
+                    stacks[call, which][:, :, number] = (
+                        used if is_whole else used[picks.used_outputs]
+                    )
 
         rows = tape.outputs.new_zeros(tape.examples, len(directions), self._size)
         for (call, which), g in stacks.items():
@@ -133,13 +137,17 @@ def _summed_over_positions(g: Tensor, x: Tensor | None, picks: Picks) -> Tensor:
         of_picks = g[torch.searchsorted(picks.used_outputs, picks.outputs), :, :, 0]
         return of_picks.permute(1, 2, 0) * x.transpose(1, 2)
     runs = zip(g, x.split(picks.runs, 1), strict=True)
-    return torch.cat([torch.bmm(of_output, inputs.transpose(1, 2)) for of_output, inputs in runs], 2)
+    return torch.cat(
+        [torch.bmm(of_output, inputs.transpose(1, 2)) for of_output, inputs in runs], 2
+    )
 
 
 def _add_squares(total: Tensor, layer: nn.Module, g: Tensor, x: Tensor) -> None:
     """Of each example's gradient of the weights, from [examples, columns, positions] of each."""
     groups = getattr(layer, "groups", 1)
-    total = total.t()[None] if is_transposed(layer) else total.view(groups, len(total) // groups, -1)
+    total = (
+        total.t()[None] if is_transposed(layer) else total.view(groups, len(total) // groups, -1)
+    )
     g = g.unflatten(1, (groups, -1))
     x = x.unflatten(1, (groups, -1))
     if x.shape[3] == 1:

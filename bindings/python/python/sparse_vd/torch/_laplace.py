@@ -15,6 +15,7 @@ from ._batches import Batch, Data, batches_of
 from ._jacobian import Columns, hessian_roots
 from ._likelihood import Head, Likelihood
 from ._memory import flat, from_bytes, on_host
+from ._models import replace_modules
 from ._plain import to_plain
 from ._predict import checked_samples, head_of
 from ._prediction import Prediction
@@ -28,6 +29,8 @@ def _point_estimate(model: nn.Module) -> nn.Module:
     with torch.inference_mode(False):
         point = to_plain(model).eval().requires_grad_(False)
         point.zero_grad()
+        # This turns the fast paths off, which hooks cannot follow.
+        replace_modules(point, lambda _: None)
         is_half = any(each.dtype in (torch.bfloat16, torch.float16) for each in point.parameters())
         return point.float() if is_half else point
 

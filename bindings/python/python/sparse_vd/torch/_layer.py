@@ -88,6 +88,7 @@ class Layer(nn.Module):
     _was_called = False
     _may_start_from_zero = True
     _starts_at_default = True
+    _started_from_zero = False
     # Once a schedule sets the threshold, a copy that compiled graphs read.
     _scheduled_threshold: Tensor | None = None
     _posterior_draw: PosteriorDraw | None = None
@@ -96,8 +97,14 @@ class Layer(nn.Module):
     OWN_ATTRIBUTES = (
         *("method", "estimator", "threshold", "mask_in_training", "noise", "_key", "_spreads"),
         *("_was_called", "_may_start_from_zero", "_starts_at_default", "_initial_spread"),
-        *("_scheduled_threshold", "_posterior_draw", "_configs", "_steady_configs"),
-        *("_is_noisy", "_masks_inputs", "_prunes", "_plain_class"),
+        *(
+            "_scheduled_threshold",
+            "_threshold_version",
+            "_posterior_draw",
+            "_configs",
+            "_steady_configs",
+        ),
+        *("_is_noisy", "_masks_inputs", "_prunes", "_plain_class", "_started_from_zero"),
     )
 
     def _shape_entry(self) -> dict[str, Any]:
@@ -106,8 +113,8 @@ class Layer(nn.Module):
     @property
     def theta(self) -> nn.Parameter:
         """The weights' means. It is `weight`, unless a parent reads that and so gets noise."""
-        own = self._parameters
-        return own["weight"] if "weight" in own else self.weight
+        own = self._parameters.get("weight")
+        return self.weight if own is None else own
 
     def oriented(self, tensor: Tensor) -> Tensor:
         """A parameter or its like as the kernels take it, or back again."""
@@ -154,7 +161,7 @@ class Layer(nn.Module):
         }
 
     def _configure(self) -> None:
-        entry = self.entry() | {"estimator": self.estimator}
+        entry: dict[str, Any] = self.entry() | {"estimator": self.estimator}
         self._configs = Configs.of(entry)
         native = _ops.compiled(self._configs.usual).native
         self._is_noisy = native.is_noisy
@@ -162,19 +169,25 @@ class Layer(nn.Module):
         self._prunes = native.prunes
         if self._scheduled_threshold is not None:
             self._scheduled_threshold.fill_(entry["pruning"]["threshold"])
+            self._threshold_version = self._scheduled_threshold._version
             entry["pruning"]["threshold"] = _defaults.THRESHOLD
             self._steady_configs = Configs.of(entry)
 
     def _configs_now(self) -> tuple[Configs, Tensor | None]:
         """With the threshold as a tensor, if each new one would compile the graph again."""
-        if self._scheduled_threshold is not None and torch.compiler.is_compiling():
-            return self._steady_configs, self._scheduled_threshold
+        scheduled = self._scheduled_threshold
+        if scheduled is not None and torch.compiler.is_compiling():
+            return self._steady_configs, scheduled
+        # Code such as a moving average's writes straight into the tensors of `state_dict`.
+        if scheduled is not None and scheduled._version != self._threshold_version:
+            self.threshold = float(scheduled)
         return self._configs, None
 
     def follow_schedule(self, threshold: float) -> None:
         """Sets the threshold, which from now on is part of `state_dict`."""
         if self._scheduled_threshold is None:
-            self._scheduled_threshold = torch.zeros((), dtype=torch.float32, device="cpu")
+            with torch.inference_mode(False):
+                self._scheduled_threshold = torch.zeros((), dtype=torch.float32, device="cpu")
         elif threshold == self.threshold:
             return
         self.threshold = threshold
@@ -215,7 +228,7 @@ class Layer(nn.Module):
             nn.init.constant_(getattr(self, name), self._initial_spread)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Spreads and centres stay in float32. In half precision, their steps would round to nothing."""
+        """Spreads and centres stay in float32. In half precision, steps would round to nothing."""
         spreads = _ops.present(*map(self._parameters.get, self._spreads))
         gradients = [spread.grad for spread in spreads]
         kept = set(map(id, [*spreads, *gradients, *map(self._buffers.get, CENTRES)]))
@@ -246,6 +259,7 @@ class Layer(nn.Module):
             return
         if not self.theta.any() and (spread == self._initial_spread).all():
             self.mask_in_training = False
+            self._started_from_zero = True
             spread.clamp_(max=ZERO_START_SPREAD)
 
     def train(self, mode: bool = True) -> Self:
@@ -310,6 +324,12 @@ class Layer(nn.Module):
         """A float32 copy of the weights that `eval()` multiplies by."""
         masked = self.drawn_weight(key=None)
         return masked if self._prunes else masked.clone()
+
+    @torch.no_grad()
+    def zero_pruned_weights(self) -> None:
+        """Writes the mask into the weights, for good."""
+        if self._prunes:
+            self.theta.copy_(self.masked_weight())
 
     def weight_matrices(self) -> tuple[Tensor, Tensor]:
         """Noisy weights' means and spreads, with a row for each output."""

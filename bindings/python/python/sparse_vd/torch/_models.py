@@ -1,14 +1,17 @@
 """Functions of a whole model."""
 
+import copy
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
 from ._defaults import FINE_TUNING
 from ._inventory import holders_of_weights
 from ._layer import Layer
+
+M = TypeVar("M", bound=nn.Module)
 
 # In eval mode these modules would read their layers' weights, and not call them, unless these
 # attributes are false.
@@ -130,6 +133,13 @@ def set_noise(model: nn.Module, key: int | None, row_offset: int = 0) -> None:
 
 def key_of_layer(key: int, index: int) -> int:
     return (key + index * 0x9E3779B97F4A7C15) % 2**63
+
+
+def copy_of(model: M) -> M:
+    """A deep copy, also of a module that holds a computed tensor, as `weight_norm` leaves one."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    computed = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
+    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
 
 
 def replace_modules(model: nn.Module, replacement: Callable[[nn.Module], nn.Module | None]) -> Any:

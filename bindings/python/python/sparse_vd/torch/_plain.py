@@ -1,27 +1,32 @@
 """Back to ordinary modules."""
 
-import copy
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
 from ._layer import CENTRES, LIVING_LAYERS, Layer
 from ._layers import Conv1d, Conv2d, Linear, TransposedLinear
-from ._models import FAST_PATHS, layers_of
+from ._models import FAST_PATHS, copy_of, layers_of
 from ._noisy_weight import NoisyWeight, noisy_weights_of, own_class, remove_noisy_weights
 from ._pruned import Pruned
 from ._pruned_layers import PrunedLayer
 
 M = TypeVar("M", bound=nn.Module)
 
-_NAMESAKES = {Linear: nn.Linear, Conv1d: nn.Conv1d, Conv2d: nn.Conv2d}
+_NAMESAKES: dict[Any, type] = {Linear: nn.Linear, Conv1d: nn.Conv1d, Conv2d: nn.Conv2d}
 
 
 def refuse_pruned(model: nn.Module) -> None:
     """Its units and its batch norms may be gone."""
     if any(isinstance(each, Pruned | PrunedLayer) for each in model.modules()):
         raise ValueError("this model has been through `prune`; pass the one that it was made from")
+
+
+def refuse_parametrised(model: nn.Module) -> None:
+    """Zeros cannot be written into weights that are computed."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, Layer) and not isinstance(layer.theta, nn.Parameter):
+            raise TypeError(f"the weights of `{name}` are computed; remove their parametrisation")
 
 
 def _plain_class(layer: Layer) -> type:
@@ -33,16 +38,11 @@ def _plain_class(layer: Layer) -> type:
     raise TypeError(f"{own_class(layer).__name__} has a `forward` of its own, and no plain class")
 
 
-@torch.no_grad()
-def _write_zeros(layers: list[Layer]) -> None:
-    for layer in layers:
-        if layer._prunes:
-            layer.theta.copy_(layer.masked_weight())
-
-
 def settle_noisy_weights(model: nn.Module) -> None:
     """Each weight that is not a fused layer's becomes its masked mean, in place."""
-    _write_zeros([layer for layer in layers_of(model) if isinstance(layer, NoisyWeight)])
+    for layer in layers_of(model):
+        if isinstance(layer, NoisyWeight):
+            layer.zero_pruned_weights()
     for module in list(model.modules()):
         if any(noisy_weights_of(module)):
             remove_noisy_weights(module)
@@ -56,8 +56,8 @@ def _make_plain(layer: Layer) -> None:
         del layer._parameters[name]
     for name in CENTRES:
         layer._buffers.pop(name, None)
-    for name in Layer.OWN_ATTRIBUTES:
-        vars(layer).pop(name, None)
+    for name in vars(layer).keys() & Layer.OWN_ATTRIBUTES:
+        delattr(layer, name)
     LIVING_LAYERS.discard(layer)
     layer.__class__ = plain
 
@@ -68,11 +68,11 @@ def to_plain(model: M) -> M:
     It gives the outputs of `eval()`, and nothing of this package is left in it.
     """
     refuse_pruned(model)
-    copied = copy.deepcopy(model)
+    refuse_parametrised(model)
+    copied = copy_of(model)
     settle_noisy_weights(copied)
-    layers = layers_of(copied)
-    _write_zeros(layers)
-    for layer in layers:
+    for layer in layers_of(copied):
+        layer.zero_pruned_weights()
         _make_plain(layer)
     for module in copied.modules():
         for kind, switch in FAST_PATHS.items():

@@ -3,7 +3,7 @@
 import operator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sparse_vd import _native
 
@@ -27,6 +27,13 @@ def head_of(model: nn.Module, likelihood: Likelihood | None) -> Head:
     return Head.of(likelihood or (model.likelihood if isinstance(model, Ends) else "categorical"))
 
 
+def _finite(outputs: Tensor) -> Tensor:
+    """A logit of minus infinity rules its class out."""
+    if outputs.isnan().any() or outputs.isposinf().any():
+        raise ValueError("the model's outputs hold NaN or infinity; check its inputs")
+    return outputs.clamp(min=torch.finfo(outputs.dtype).min)
+
+
 def _of_batch(
     model: nn.Module, batch: Batch, head: Head, draw: RepeatedDraw | None, samples: int
 ) -> _native.Prediction:
@@ -44,6 +51,8 @@ def _of_batch(
         if draw is not None:
             draw.renew()
         outputs = on_host(working.outputs_of(model))
+        if not outputs.sum().isfinite():
+            outputs = _finite(outputs)
         if draw is not None:
             draw.end_sample()
         mixture = mixture or head.mixture(outputs, batch.targets)

@@ -81,7 +81,9 @@ def _windows(layer: nn.Module, x: Tensor) -> Tensor:
 def all_inputs(layer: nn.Module, x: Tensor) -> Tensor:
     """[rows, columns of the weights in each group in turn, positions], as a copy."""
     windows = _windows(layer, x)
-    columns = x.shape[-1] if windows.dim() == 2 else layer.in_channels * math.prod(layer.kernel_size)
+    columns = (
+        x.shape[-1] if windows.dim() == 2 else layer.in_channels * math.prod(layer.kernel_size)
+    )
     copy = windows.clone(memory_format=torch.contiguous_format)
     return copy.view(len(windows), columns, -1)
 

@@ -1,6 +1,5 @@
 """Making the pruned copy of a model."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +10,19 @@ from ._folding import FoldedBatchNorm, fold, foldable_norms
 from ._hooks import hand_over_hooks
 from ._layer import Layer
 from ._layers import Conv1d, Conv2d, Linear, TransposedLinear
-from ._models import layers_of, replace_modules
+from ._models import copy_of, layers_of, replace_modules
 from ._network import Ends, Network
 from ._plain import settle_noisy_weights
 from ._pruned import Pruned
-from ._pruned_layers import PrunedConv1d, PrunedConv2d, PrunedLinear, PrunedTransposedLinear
+from ._pruned_layers import (
+    PrunedConv1d,
+    PrunedConv2d,
+    PrunedLayer,
+    PrunedLinear,
+    PrunedTransposedLinear,
+)
 
-_PRUNED_CLASSES = {
+_PRUNED_CLASSES: dict[Any, type[PrunedLayer]] = {
     Linear: PrunedLinear,
     TransposedLinear: PrunedTransposedLinear,
     Conv1d: PrunedConv1d,
@@ -74,13 +79,13 @@ def prune(
     """A copy of the model for inference, whose sparse_vd layers run on the sparse kernels.
 
     A `torch.nn.Sequential` that `save` could write becomes one `Pruned`, without its dead units.
-    Any other model keeps its classes, and each fused layer becomes a `PrunedLayer`, which takes over
-    a batch norm that alone receives its output. Other weights become plain ones with zeros.
+    Any other model keeps its classes, and each fused layer becomes a `PrunedLayer`, which takes
+    over a batch norm that alone receives its output. Other weights become plain ones with zeros.
     `threshold` replaces the layers'.
     """
     if not layers_of(model):
         raise ValueError("the model has no sparse_vd layer to prune")
-    copied = copy.deepcopy(model).requires_grad_(False).eval()
+    copied = copy_of(model).requires_grad_(False).eval()
     if threshold is not None:
         for layer in layers_of(copied):
             layer.threshold = threshold

@@ -1,6 +1,7 @@
 """Drawing functions from a model's posterior."""
 
 import operator
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,23 +15,31 @@ from ._layer import Layer
 from ._models import key_of_layer, layers_of
 
 
+def _gpus_of(model: nn.Module) -> set[int]:
+    return {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
+
+
+def _seed(gpus: set[int], seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    for gpu in gpus:
+        torch.cuda.default_generators[gpu].manual_seed(seed)
+
+
 @contextmanager
 def own_generator(model: nn.Module, seed: int | None) -> Iterator[None]:
     """Inside, the generators of the model's devices start from `seed`, or else as they stand.
 
     Afterwards they are as they were.
     """
-    gpus = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
+    gpus = _gpus_of(model)
     with torch.random.fork_rng(gpus, device_type="cuda"):
         if seed is not None:
-            torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                torch.cuda.default_generators[gpu].manual_seed(seed)
+            _seed(gpus, seed)
         yield
 
 
 class Draw:
-    """One sample of all of a model's weights, which every position, token and call of a layer meets.
+    """One sample of all of a model's weights, which each position, token and call meets.
 
     LRT would give each of those a sample of its own.
     """
@@ -96,22 +105,22 @@ def modes_for(model: nn.Module, draw: Draw | None) -> Iterator[None]:
     values = [(own, own.clone()) for module in dropping for own in module.buffers(recurse=False)]
     try:
         for module in modes:
-            vars(module)["training"] = False
+            module.training = False
         for layer in earlier_draws:
-            vars(layer)["_posterior_draw"] = draw if layer._is_noisy else None
+            layer._posterior_draw = draw if layer._is_noisy else None
         for module in dropping:
-            vars(module)["training"] = True
+            module.training = True
         # A fast path for inference would skip their children's dropout.
         for module in modes if dropping else ():
             if isinstance(module, nn.TransformerEncoderLayer):
-                vars(module)["training"] = True
+                module.training = True
         with torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for module, training in modes.items():
-            vars(module)["training"] = training
+            module.training = training
         for layer, earlier in earlier_draws.items():
-            vars(layer)["_posterior_draw"] = earlier
+            layer._posterior_draw = earlier
         for module, table in buffers:
             module._buffers.update(table)
         for buffer, before in values:
@@ -126,17 +135,24 @@ class _OutermostCalls:
         self._draw = draw
         self._number = number
         self._depth = 0
+        self._gpus = _gpus_of(model)
+        self._places = {module: place for place, module in enumerate(draw.dropping)}
+        self._calls: Counter[nn.Module] = Counter()
         self.during_a_call = ExitStack()
 
-    def enter(self, *_: Any) -> None:
+    def enter(self, module: nn.Module, _arguments: Any) -> None:
         self._depth += 1
-        if self._depth > 1:
-            return
-        if self._number is None:
+        if self._depth == 1 and self._number is None:
             self._draw.renew()
-        elif self._draw.dropping:
-            self.during_a_call.enter_context(own_generator(self._model, self._number))
+        elif self._depth == 1 and self._places:
+            self._calls.clear()
+            self.during_a_call.enter_context(own_generator(self._model, seed=None))
             self.during_a_call.enter_context(SharedMasks())
+        if self._number is not None and module in self._places:
+            # Its masks then do not depend on what ran before it.
+            place = self._calls[module] * len(self._places) + self._places[module]
+            self._calls[module] += 1
+            _seed(self._gpus, key_of_layer(self._draw.key, -1 - place))
 
     def leave(self, *_: Any) -> None:
         self._depth = max(self._depth - 1, 0)

@@ -16,14 +16,19 @@ from ._layer import Layer
 from ._models import distinct_layers, kl, layers_of, warn_of_bypassed_layers, weights
 from ._steering import count_kept, prune_groups
 
+# The share of a run for which a layer may train without its mask.
+UNMASKED = 0.1
 
-def _restart_untrained_spreads(layer: Layer) -> None:
+
+def _restart_spreads(layer: Layer) -> None:
     """They start in proportion to the layer's weights, whatever the scale of those."""
-    is_untrained = float(layer.log_sigma2.max()) == layer._initial_spread
     mean_square = float(layer.theta.float().square().mean())
-    if layer._starts_at_default and is_untrained and mean_square > 0:
+    if mean_square > 0:
         layer.log_sigma2.fill_(max(math.log(mean_square) + FINE_TUNING["spread"], LEAST_SPREAD))
-        layer.keep_all_weights()
+
+
+def _is_untrained(layer: Layer) -> bool:
+    return layer._starts_at_default and float(layer.log_sigma2.max()) == layer._initial_spread
 
 
 class Schedule:
@@ -72,16 +77,20 @@ class Schedule:
         self.threshold = THRESHOLD
 
         if self._plan is not None:
-            # A checkpoint that has been loaded brings its threshold along.
-            first = self._pruning[0]
-            resumed = first.threshold if first._scheduled_threshold is not None else None
-            self._set_threshold(THRESHOLD if resumed is None else resumed)
-            with torch.no_grad():
-                for layer in self._pruning:
-                    _restart_untrained_spreads(layer)
+            self._start()
         if optimizer is not None:
             optimizer.find_layers()
         self._tell_optimizer()
+
+    @torch.no_grad()
+    def _start(self) -> None:
+        """A layer from a checkpoint or an earlier run keeps its threshold and its spreads."""
+        for layer in layers_of(self._model):
+            if layer._prunes and layer._scheduled_threshold is None:
+                layer.follow_schedule(THRESHOLD)
+        for layer in filter(_is_untrained, self._pruning):
+            _restart_spreads(layer)
+            layer.keep_all_weights()
 
     def _checked_plan(self) -> _native.Schedule:
         total = sum(layer.theta.numel() for layer in self._pruning)
@@ -120,26 +129,42 @@ class Schedule:
     @torch.compiler.disable
     @torch.no_grad()
     def step(self) -> None:
-        """Counts a step, and prunes what is due. Steps past the last hold the goal.
+        """Counts a step, and prunes what is due. The last writes zeros into the pruned weights.
 
         It depends on the parameters alone, so the ranks of a distributed run agree.
         """
         self.steps_taken += 1
         plan = self._plan
         if plan is not None and plan.is_due(self.steps_taken):
-            count = functools.partial(count_kept, self._pruning)
-            self._set_threshold(plan.threshold(self.steps_taken, self.threshold, count))
-            if pruned := plan.pruned_of_each_group(self.steps_taken):
-                for layer in self._pruning:
-                    prune_groups(layer, pruned)
+            self._review(plan)
         if plan is not None and self.steps_taken == 1:
             warn_of_bypassed_layers(self._model)
         self._tell_optimizer()
+
+    def _review(self, plan: _native.Schedule) -> None:
+        for layer in self._pruning:
+            # Its tiny first spreads would rank it above every other layer.
+            if layer._started_from_zero and not layer.mask_in_training:
+                _restart_spreads(layer)
+        count = functools.partial(count_kept, self._pruning)
+        self._set_threshold(plan.threshold(self.steps_taken, self.threshold, count))
+        pruned = plan.pruned_of_each_group(self.steps_taken)
+        for layer in self._pruning:
+            if pruned:
+                prune_groups(layer, pruned)
+            elif self.steps_taken >= self._goal["steps"]:
+                layer.zero_pruned_weights()
 
     def _set_threshold(self, threshold: float) -> None:
         for layer in layers_of(self._model):
             if layer._prunes:
                 layer.follow_schedule(threshold)
+                # One that started from zeros has learned by now, and must adapt to its mask.
+                if (
+                    not layer.mask_in_training
+                    and self.steps_taken >= UNMASKED * self._goal["steps"]
+                ):
+                    layer.mask_in_training = True
         self.threshold = threshold
 
     def _tell_optimizer(self) -> None:
@@ -155,8 +180,7 @@ class Schedule:
         for name, own in self._goal.items():
             if state[name] != own:
                 raise ValueError(f"that run had `{name}={state[name]!r}`, and this one {own!r}")
-        steps_taken = operator.index(state["steps_taken"])
+        self.steps_taken = operator.index(state["steps_taken"])
         if self._plan is not None:
             self._set_threshold(state["threshold"])
-        self.steps_taken = steps_taken
         self._tell_optimizer()

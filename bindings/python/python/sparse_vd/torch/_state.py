@@ -12,7 +12,7 @@ from sparse_vd import _native
 from ._layer import CENTRES
 from ._memory import flat
 from ._models import layers_of
-from ._plain import refuse_pruned
+from ._plain import refuse_parametrised, refuse_pruned
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -46,6 +46,11 @@ def plain_state(model: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in state.items() if id(value) not in left_out}
 
 
+def _uncompiled(model: nn.Module) -> nn.Module:
+    """`torch.compile` would put a prefix before every name."""
+    return model._modules.get("_orig_mod", model)
+
+
 def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
 
@@ -63,11 +68,12 @@ def save_state(model: nn.Module, path: str | PathLike[str]) -> None:
     Pruned weights take next to no room. Spreads are left out, so it is no checkpoint.
     """
     refuse_pruned(model)
+    refuse_parametrised(model)
     masks = {id(layer.theta): layer for layer in layers_of(model) if layer._prunes}
     entries = {}
     values = {}
     first_names: dict[int, str] = {}
-    for name, tensor in plain_state(model).items():
+    for name, tensor in plain_state(_uncompiled(model)).items():
         _check_storable(name, tensor)
         entries[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": list(tensor.shape)}
         if (first := first_names.setdefault(id(tensor), name)) != name:
@@ -105,7 +111,8 @@ def load_state(model: M, path: str | PathLike[str]) -> M:
     refuse_pruned(model)
     if layers_of(model):
         raise ValueError("a state loads into an unconverted model; load first, and then `convert`")
-    wanted = model.state_dict(keep_vars=True)
+    target = _uncompiled(model)
+    wanted = target.state_dict(keep_vars=True)
     for name, tensor in wanted.items():
         _check_storable(name, tensor)
     file = _native.State(path)
@@ -114,9 +121,9 @@ def load_state(model: M, path: str | PathLike[str]) -> M:
         more = f", and {len(differences) - 3} more" * (len(differences) > 3)
         raise ValueError(f"{path} is of another architecture: {'; '.join(differences[:3])}{more}")
 
-    state = model.state_dict()
+    state = target.state_dict()
     for name, entry in entries.items():
         state[name] = torch.empty(entry["shape"], dtype=_TYPES[entry["dtype"]], device="cpu")
         file.copy_to(name, flat(_bytes_of(state[name])))
-    model.load_state_dict(state)
+    target.load_state_dict(state)
     return model

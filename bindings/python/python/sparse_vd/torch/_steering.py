@@ -24,9 +24,11 @@ def count_kept(layers: Sequence[Layer], thresholds: Sequence[float]) -> list[int
         for layer, row in zip(own_layers, counts, strict=True):
             parameters = [layer.oriented(own).float() for own in (layer.theta, layer.log_sigma2)]
             channels_last = has_channels_last(parameters[0])
-            parameters = [adjacent(own, channels_last) for own in parameters]
+            theta, log_sigma2 = (adjacent(own, channels_last) for own in parameters)
             with place_of(counts, parameters) as place:
-                _native.count_kept(place, *map(_packed, parameters), thresholds, flat(row))
+                _native.count_kept(
+                    place, _packed(theta), _packed(log_sigma2), thresholds, flat(row)
+                )
         totals += counts.cpu().sum(0)
     return list(totals.tolist())
 

@@ -1,6 +1,5 @@
 """Choosing the weights that get a posterior."""
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias, get_args
@@ -15,7 +14,7 @@ from ._batches import Batch, Data, batches_of
 from ._jacobian import diagonal
 from ._likelihood import Head
 from ._memory import flat, from_bytes, on_host
-from ._models import weights
+from ._models import copy_of, weights
 from ._products import Slot, slots_of
 
 Rule = Literal["variance", "swag", "magnitude", "last-layer", "kept"]
@@ -59,7 +58,9 @@ def _last_layer(point: nn.Module, slots: list[Slot], data: Data) -> Tensor:
     layers = {layer for slot in slots for layer in slot.layers}
     hooks = [layer.register_forward_hook(lambda own, *_: called.append(own)) for layer in layers]
     with torch.no_grad():
-        next(batches_of(data)).rows(slice(2)).beside(point).with_inputs(torch.clone).outputs_of(point)
+        next(batches_of(data)).rows(slice(2)).beside(point).with_inputs(torch.clone).outputs_of(
+            point
+        )
     for hook in hooks:
         hook.remove()
     merits = values_of(slots).abs()
@@ -88,7 +89,7 @@ def _endless(data: Data) -> Iterator[Batch]:
 
 @torch.enable_grad()
 def _swag(point: nn.Module, data: Data, head: Head) -> Tensor:
-    walker = copy.deepcopy(point)
+    walker = copy_of(point)
     slots = slots_of(walker)
     parameters = [slot.parameter.requires_grad_() for slot in slots]
     walk = _native.Swag()
@@ -126,6 +127,8 @@ def choose(
     elif rule == "kept":
         merits = _survivors(model, slots)
     else:
-        raise ValueError(f"`select` is one of {', '.join(get_args(Rule))}, or indices; not {rule!r}")
+        raise ValueError(
+            f"`select` is one of {', '.join(get_args(Rule))}, or indices; not {rule!r}"
+        )
     merits = on_host(merits, torch.float64)
     return torch.tensor(_native.best_merits(flat(merits), size), device="cpu")

@@ -61,7 +61,7 @@ class Summary:
                 *lines,
                 f"{converted:,} of {total:,} weights are converted, "
                 f"and {self.sparsity:.2%} of those are pruned",
-                f"about {_size(self.stored_bytes)} to store, against {_size(self.dense_bytes)} dense",
+                f"about {_size(self.stored_bytes)} to store, and {_size(self.dense_bytes)} dense",
             ]
         )
 

@@ -1,7 +1,7 @@
 """One forward pass of a plain model, and the gradients at its layers' outputs."""
 
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -37,33 +37,54 @@ class Tape:
         # For each call, whether its rows go through all examples before the next token's.
         self.has_tokens_first: list[bool] = []
 
-        def note(layer: nn.Module, arguments: Any, keywords: Any, output: Tensor) -> Tensor:
-            x, *_ = *arguments, *keywords.values()
-            if not torch.is_grad_enabled():
-                return output
-            output = output if output.requires_grad else output.detach().requires_grad_()
-            rows = len(at_outputs(layer, output.detach()))
-            self.calls.append(Call(layer, keep(layer, x.detach()), get_gradient_edge(output), rows))
-            # What follows may work in place.
-            return output.clone()
+        self._has_recurrence = any(isinstance(module, nn.RNNBase) for module in model.modules())
+        self._layers = layers
+        self._keep = keep
+        self._is_recording = True
+        with self._hooks(), torch.inference_mode(False), torch.enable_grad():
+            self._outputs = batch.with_inputs(lambda own: own.detach().clone()).outputs_of(model)
+        self._is_recording = False
+        if not (self.calls and self._outputs.requires_grad):
+            raise ValueError(
+                "no gradient reaches the chosen layers: they run under no_grad, "
+                "or their `forward` is called directly, which skips hooks"
+            )
+        self.outputs = self._outputs.detach()
 
-        with ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
-            for layer in layers:
-                stack.enter_context(layer.register_forward_hook(note, prepend=True, with_kwargs=True))
-            if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+    def _note(self, layer: nn.Module, arguments: Any, keywords: Any, output: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return output
+        output = output if output.requires_grad else output.detach().requires_grad_()
+        if self._is_recording:
+            x = arguments[0] if arguments else next(iter(keywords.values()))
+            # Nothing that is kept may join the graph.
+            with torch.no_grad():
+                rows = len(at_outputs(layer, output))
+                inputs = self._keep(layer, x.detach())
+            self.calls.append(Call(layer, inputs, get_gradient_edge(output), rows))
+        # What follows may work in place.
+        return output.clone()
+
+    @contextmanager
+    def _hooks(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer in self._layers:
+                hook = layer.register_forward_hook(self._note, prepend=True, with_kwargs=True)
+                stack.enter_context(hook)
+            if self._has_recurrence:
                 # cuDNN's have no backward pass in eval mode.
                 stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-            self._outputs = batch.with_inputs(lambda own: own.detach().clone()).outputs_of(model)
-        self.outputs = self._outputs.detach()
+            yield
 
     def gradients(self, direction: Tensor) -> list[Tensor | None]:
         """For each call, [rows, outputs, positions], or None if the model's output ignores it."""
-        if not (self.calls and self._outputs.requires_grad):
-            return [None] * len(self.calls)
         edges = [call.edge for call in self.calls]
-        found = torch.autograd.grad(
-            self._outputs, edges, direction.to(self.outputs), retain_graph=True, allow_unused=True
-        )
+        direction = direction.to(self.outputs)
+        # Activation checkpointing runs the layers again, and they must do as they did.
+        with self._hooks():
+            found = torch.autograd.grad(
+                self._outputs, edges, direction, retain_graph=True, allow_unused=True
+            )
         pairs = zip(self.calls, found, strict=True)
         return [None if g is None else at_outputs(call.layer, g) for call, g in pairs]
 
@@ -72,7 +93,7 @@ class Tape:
         return tuple((call.layer, call.rows / self.examples) for call in self.calls)
 
     def find_row_orders(self) -> list[bool] | None:
-        """What `has_tokens_first` is, or None if some layer's rows do not belong to one example each.
+        """What `has_tokens_first` is, or None if some row belongs to no one example.
 
         A gradient from some examples' outputs shows which rows are theirs.
         """
