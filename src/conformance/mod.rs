@@ -251,6 +251,8 @@ pub fn cases() -> Vec<Case> {
         run: Box::new(run),
     };
     cases.extend(known::ALL.iter().chain(known_layers::ALL).map(known));
+    let groups = Vec::from_iter(cases.iter().map(Case::group));
+    cases.sort_by_cached_key(|case| groups.iter().position(|&group| group == case.group));
     cases
 }
 

@@ -58,21 +58,16 @@ impl Activations {
     }
 }
 
-fn is_linear(layer: &SparseLayer<'_>) -> bool {
-    let Convolution { input: [inputs, ..], out_channels, .. } = layer.convolution;
-    layer.convolution == Convolution::linear(inputs, out_channels)
-}
-
 /// Whether there are too few examples to spread over a warp's lanes.
 fn goes_row_by_row(layer: &SparseLayer<'_>, batch: usize) -> bool {
-    is_linear(layer)
+    layer.convolution.is_linear()
         && batch < FEWEST_LANES * THREAD_SITES
         && batch * layer.convolution.out_channels <= MAX_DIMENSION
 }
 
 /// Neighbouring sites of a linear layer are examples. The kernel's offsets have 32 bits.
 fn reads_side_by_side(layer: &SparseLayer<'_>, batch: usize) -> bool {
-    is_linear(layer)
+    layer.convolution.is_linear()
         && !goes_row_by_row(layer, batch)
         && u32::try_from(batch * layer.convolution.input[0]).is_ok()
 }

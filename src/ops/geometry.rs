@@ -131,6 +131,11 @@ impl Convolution {
         }
     }
 
+    /// Whether it is a [`linear`](Self::linear) layer.
+    pub(crate) fn is_linear(&self) -> bool {
+        *self == Self::linear(self.input[0], self.out_channels)
+    }
+
     /// Fails, naming the numbers, unless the geometry has an output. The other methods need that.
     pub fn check(&self) -> Result<()> {
         let Self { input: [inputs, ..], out_channels, groups, .. } = *self;

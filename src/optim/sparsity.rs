@@ -36,7 +36,7 @@ impl Sparsity {
     pub const FINE_TUNING_SPREAD: f64 = -6.0;
 
     /// The learning rate of its spreads, which have far further to go than its weights.
-    pub const FINE_TUNING_SPREAD_RATE: f64 = 0.01;
+    pub const FINE_TUNING_SPREAD_RATE: f64 = 0.03;
 
     /// Fails unless it leaves some of this many weights.
     pub fn check(self, weights: u64) -> Result<()> {

@@ -122,9 +122,10 @@ pub(super) fn whole(
     model: &Snapshot,
     data: &Dataset,
     indices: &[u32],
+    threads: usize,
 ) -> Result<Curvature> {
     let mut columns = Columns::new(device, model, data, indices)?;
-    let mut curvature = Curvature::new(indices.len(), device.host_threads())?;
+    let mut curvature = Curvature::new(indices.len(), threads)?;
     let mut factors = columns.factors(model);
     for batch in columns.network.batches() {
         let roots = roots_of(model, &columns.network.forward(batch)?);
@@ -203,10 +204,12 @@ pub(super) fn diagonal(device: &Device, model: &Snapshot, data: &Dataset) -> Res
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Activation, Architecture, CpuOptions, Method, Split};
+    use crate::{Activation, Architecture, Method, Split};
 
     #[test]
     fn the_factored_sum_is_the_plain_one_on_any_number_of_threads() -> Result<()> {
+        // No unit test opens the CPU, so their build leaves its kernels out, and is minutes shorter.
+        let device = Device::reference();
         let data = Dataset::digits(Split::Test)?;
         let specs = "cnn:2:20".parse::<Architecture>()?.specs(
             data.image(),
@@ -220,11 +223,9 @@ mod tests {
         let indices = Vec::from_iter((19..model.flat().len() as u32).step_by(2));
         let [plain, factored] = [0, 1].map(|skipped| {
             let [one, three] = [1, 3].map(|threads| {
-                let device =
-                    Device::cpu_with(CpuOptions { threads: Some(threads), simd: None }).unwrap();
                 let columns = Columns::new(&device, &model, &data, &indices[skipped..]).unwrap();
                 assert_eq!(columns.factors(&model).is_some(), skipped == 1);
-                whole(&device, &model, &data, &indices[skipped..]).unwrap().sum
+                whole(&device, &model, &data, &indices[skipped..], threads).unwrap().sum
             });
             assert!(one == three);
             one

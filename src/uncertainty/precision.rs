@@ -42,7 +42,7 @@ impl Subnetwork {
         indices: Vec<u32>,
         data: &Dataset,
     ) -> Result<Self> {
-        let curvature = curvature::whole(device, &point, data, &indices)?;
+        let curvature = curvature::whole(device, &point, data, &indices, device.host_threads())?;
         Ok(Self { point, indices, curvature })
     }
 

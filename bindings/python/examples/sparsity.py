@@ -23,6 +23,8 @@ import sparse_vd.torch as svd
 # As in `svd.Schedule`: the share of the run over which the sparsity rises, and how often it does.
 RAMP = 0.7
 INTERVAL = 20
+# A third of the default, which suited the transformer on the validation rows.
+SPREAD_RATE = 0.01
 
 
 def pretrained(name: str) -> nn.Module:
@@ -71,7 +73,7 @@ class Run:
         svd.convert(
             model, skip=[name for name, _ in model.named_parameters() if name == "positions"]
         )
-        adam = svd.Adam(svd.parameter_groups(model, self.rate))
+        adam = svd.Adam(svd.parameter_groups(model, self.rate, spread_lr=SPREAD_RATE))
         examples = len(self.data.labels)
         schedule = svd.Schedule(model, self.steps, examples, sparsity=sparsity, optimizer=adam)
         self.train(model, adam, lambda _: schedule.step())

@@ -165,7 +165,7 @@ fn convolve<S: Simd>(
 ) -> Result<()> {
     let of = &layer.convolution;
     let rows = Rows::of(layer);
-    if *of == Convolution::linear(of.input[0], of.out_channels) {
+    if of.is_linear() {
         for n in 0..of.out_channels {
             span(simd, rows.get(n), side, images, &mut out[n * side..], side);
         }

@@ -25,10 +25,7 @@ impl Cpu {
         let (None, [layer]) = (op.inputs, op.layers) else {
             return self.run_sparse_chain(op);
         };
-        let convolution = layer.convolution;
-        let is_linear = convolution.input[1..] == [1, 1]
-            && convolution.window.taps() == 1
-            && convolution.positions() == 1;
+        let is_linear = layer.convolution.is_linear();
         if layer.pool.is_some() || is_linear && op.x.height() <= FEW_EXAMPLES {
             return self.run_sparse_chain(op);
         }
