@@ -113,12 +113,12 @@ impl Prediction {
     /// # Safety
     /// The [package's promise](crate).
     unsafe fn metrics(&self, targets: Option<Targets>, level: f64) -> Result<String> {
-        let metrics = match targets {
-            None => self.prediction.metrics(level)?,
+        let metrics = if targets.is_some() {
             // SAFETY: the caller's promise.
-            given => {
-                self.prediction.clone().with_targets(unsafe { copy_of(given) })?.metrics(level)?
-            }
+            let targets = unsafe { copy_of(targets) };
+            self.prediction.clone().with_targets(targets)?.metrics(level)?
+        } else {
+            self.prediction.metrics(level)?
         };
         Ok(serde_json::to_string(&metrics)?)
     }
