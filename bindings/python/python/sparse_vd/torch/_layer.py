@@ -91,19 +91,15 @@ class Layer(nn.Module):
     _started_from_zero = False
     # Once a schedule sets the threshold, a copy that compiled graphs read.
     _scheduled_threshold: Tensor | None = None
+    _threshold_version: int | None = None
     _posterior_draw: PosteriorDraw | None = None
 
     # What it has beyond its plain namesake, apart from its spreads and its centres.
     OWN_ATTRIBUTES = (
         *("method", "estimator", "threshold", "mask_in_training", "noise", "_key", "_spreads"),
         *("_was_called", "_may_start_from_zero", "_starts_at_default", "_initial_spread"),
-        *(
-            "_scheduled_threshold",
-            "_threshold_version",
-            "_posterior_draw",
-            "_configs",
-            "_steady_configs",
-        ),
+        *("_scheduled_threshold", "_threshold_version", "_steady_configs"),
+        *("_configs", "_posterior_draw"),
         *("_is_noisy", "_masks_inputs", "_prunes", "_plain_class", "_started_from_zero"),
     )
 
@@ -203,7 +199,7 @@ class Layer(nn.Module):
         super()._load_from_state_dict(state, prefix, *others)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_posterior_draw": None})
+        super().__setstate__(state | {"_posterior_draw": None, "_threshold_version": None})
         LIVING_LAYERS.add(self)
         if "_configs" not in state:
             self._configure()
