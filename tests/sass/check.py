@@ -7,6 +7,7 @@ a spill or a serialised wgmma; or if CUDA 12.0's ptxas cannot read one. Its time
 import argparse
 import dataclasses
 import functools
+import hashlib
 import json
 import os
 import sys
@@ -21,6 +22,9 @@ from counts import Launch, Trace
 from thread import Unknown
 
 REACHED = Path(__file__).with_name("reached.json")
+# The digest of the latest kernels that all assembled with no fault. That takes minutes, so it is
+# done again only for others.
+FAULTLESS = Path(__file__).with_name("faultless.sha256")
 # Another compiler makes other code, whose counts are printed and not held to anything.
 COMPILER_OF_RECORD = "V13.0.88"
 PTXAS_SECONDS_BUDGET = 2
@@ -46,6 +50,9 @@ class Inputs:
                 known = line["known"]
             else:
                 launches.append(Launch(**line | known | {"parameters": bytes(line["parameters"])}))
+
+    def digest(self) -> str:
+        return hashlib.sha256("".join(sorted(self.kernels)).encode()).hexdigest()
 
 
 class Checker:
@@ -96,20 +103,26 @@ def main() -> None:
     for tool in ("--ptxas", "--oldest-ptxas", "--nvdisasm"):
         parser.add_argument(tool, type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--quick", action="store_true", help="assemble only what is counted")
-    parser.add_argument("--record", action="store_true", help="write the counts to reached.json")
+    parser.add_argument(
+        "--record", action="store_true", help="write the counts and the digest down"
+    )
     options = parser.parse_args()
     inputs, checker = Inputs(), Checker(options)
 
     default_run = {launch.ptx for launch in inputs.cases.pop("default run")}
     seconds = sum(checker.assembled(ptx, "sm_90").seconds for ptx in default_run)
+    digest = inputs.digest()
+    is_known = digest == FAULTLESS.read_text().strip() and not options.record
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        checked = [] if options.quick else inputs.kernels
+        checked = [] if options.quick or is_known else inputs.kernels
         faults = [fault for own in pool.map(checker.faults, checked) for fault in own]
         cases = pool.map(checker.count, inputs.cases, inputs.cases.values())
         table = {label: count for case in cases for label, count in case.items()}
     values = {" ".join(label.split()): count.value for label, count in table.items()}
     if options.record:
         REACHED.write_text(json.dumps(values, indent=0) + "\n")
+        if checked and not faults:
+            FAULTLESS.write_text(digest + "\n")
 
     reached = json.loads(REACHED.read_text())
     print(f"{'The worse of sm_80 and sm_90':<70} {'count':>7} {'budget':>7}")
@@ -121,7 +134,8 @@ def main() -> None:
             faults.append(f"{key} was {reached[key]:g}, and is now {count.value:g}")
     label = f"ptxas's seconds for the {len(default_run)} kernels of a default run"
     print(f"{label:<70} {seconds:7.1f} {PTXAS_SECONDS_BUDGET:>7}")
-    print(f"{len(checked)} kernels assembled, {len(faults)} faults")
+    known = ", as they are those that were recorded" * is_known
+    print(f"{len(checked)} kernels assembled{known}; {len(faults)} faults")
     sys.exit("\n".join(faults) or None)
 
 
