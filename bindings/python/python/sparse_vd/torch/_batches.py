@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from ._memory import HALF_TYPES
+
 Inputs: TypeAlias = Tensor | Mapping[str, Tensor]
 Data: TypeAlias = Inputs | Iterable[Any]
-
-_HALF_TYPES = (torch.bfloat16, torch.float16)
 
 
 class Batch(NamedTuple):
@@ -43,7 +43,7 @@ class Batch(NamedTuple):
             return self
 
         def moved(tensor: Tensor) -> Tensor:
-            widens = tensor.dtype in _HALF_TYPES and first.dtype is torch.float32
+            widens = tensor.dtype in HALF_TYPES and first.dtype is torch.float32
             return tensor.to(first.device, torch.float32 if widens else tensor.dtype)
 
         return self.with_inputs(moved)

@@ -14,7 +14,7 @@ from sparse_vd import _native
 from ._batches import Batch, Data, batches_of
 from ._jacobian import Columns, hessian_roots
 from ._likelihood import Head, Likelihood
-from ._memory import flat, from_bytes, on_host
+from ._memory import HALF_TYPES, flat, from_bytes, on_host
 from ._models import replace_modules
 from ._plain import to_plain
 from ._predict import checked_samples, head_of
@@ -31,7 +31,7 @@ def _point_estimate(model: nn.Module) -> nn.Module:
         point.zero_grad()
         # This turns the fast paths off, which hooks cannot follow.
         replace_modules(point, lambda _: None)
-        is_half = any(each.dtype in (torch.bfloat16, torch.float16) for each in point.parameters())
+        is_half = any(each.dtype in HALF_TYPES for each in point.parameters())
         return point.float() if is_half else point
 
 

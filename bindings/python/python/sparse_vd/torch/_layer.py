@@ -11,14 +11,13 @@ from . import _defaults, _draws, _kl, _ops
 from ._configs import Configs
 from ._defaults import LEAST_SPREAD, NO_PRUNING
 from ._dispatch import is_traced
-from ._memory import has_memory
+from ._memory import HALF_TYPES, has_memory
 from ._methods import Estimator, Method, MethodName, method_named
 from ._rates import is_capturing
 
 # Where `log_sigma2` starts if all weights are zero, so that their first small steps are kept.
 ZERO_START_SPREAD = -20.0
 
-_HALF_TYPES = (torch.bfloat16, torch.float16)
 
 # The buffers of a prior that is centred on trained values.
 CENTRES = ("weight_centre", "bias_centre")
@@ -231,7 +230,7 @@ class Layer(nn.Module):
 
         def keeping_spreads(tensor: Tensor) -> Tensor:
             changed = fn(tensor)
-            is_narrowed = id(tensor) in kept and changed.dtype in _HALF_TYPES
+            is_narrowed = id(tensor) in kept and changed.dtype in HALF_TYPES
             return tensor.to(changed.device) if is_narrowed else changed
 
         return super()._apply(keeping_spreads, recurse)
@@ -357,11 +356,7 @@ class Layer(nn.Module):
         """Runs before the first step, when the user has had every chance to set the parameters."""
         for name in self._spreads:
             spread = self._parameters.get(name)
-            if (
-                type(spread) is nn.Parameter
-                and spread.requires_grad
-                and spread.dtype in _HALF_TYPES
-            ):
+            if type(spread) is nn.Parameter and spread.requires_grad and spread.dtype in HALF_TYPES:
                 raise TypeError(f"`{name}` cannot train in {spread.dtype}; keep it in float32")
         self.allow_a_zero_start()
         self._may_start_from_zero = False

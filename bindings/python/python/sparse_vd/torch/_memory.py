@@ -10,6 +10,8 @@ from torch import Tensor
 
 from sparse_vd._native import Flat, Matrix, Place, workspace_bytes
 
+HALF_TYPES = (torch.bfloat16, torch.float16)
+
 cpu_place = functools.cache(Place.Cpu)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._likelihood import GaussianLikelihood, Likelihood
+from ._likelihood import GaussianLikelihood, Head, Likelihood
 
 
 class Ends(nn.Module):
@@ -38,14 +38,9 @@ class Ends(nn.Module):
     def ends(self, likelihood: Likelihood | None = None) -> dict[str, Any]:
         """The metadata for a file."""
         likelihood = likelihood or self.likelihood
-        entry: dict[str, Any] = {"type": likelihood}
+        entry = Head.of(likelihood).entry
         if isinstance(likelihood, GaussianLikelihood):
-            values = (likelihood.log_variance - self._log_unit()).tolist()
-            entry = {
-                "type": "gaussian",
-                "log_variance": values,
-                "learned": likelihood.log_variance.requires_grad,
-            }
+            entry["log_variance"] = (likelihood.log_variance - self._log_unit()).tolist()
         return {
             "preprocessing": self.preprocessing,
             "likelihood": entry,
